@@ -90,7 +90,8 @@ TABLE = (
         r"(?i:all_?reduce_?fusion\w*$|fused_all_?reduce)|rmsNormLamport"),
     Row("custom-all-reduce", "communication",
         r"cross_device_reduce|aiter::ar_ll_|quickreduce::"),
-    Row("collective", "communication", rf"(?:{_COLLECTIVE})\w*$"),
+    # `nccl:all_reduce` is an annotation, not a kernel.
+    Row("collective", "communication", rf"^(?![nr]ccl:\w).*(?:{_COLLECTIVE})\w*$"),
 
     # Families whose names borrow words from the larger ones below.
     Row("kv-cache", "kv_cache",
@@ -110,7 +111,7 @@ TABLE = (
     Row("rotary", "elementwise", r"(?i:rotary)|(?:^|::|_)rope(?:_|$)"),
     Row("fbgemm-embedding", "embedding",
         r"(?:split|dense)_embedding_|permute_pooled_embs|(?:bounds_check_indices|linearize_index)"
-        r"|fbgemm_gpu::(?:permute_|_offsets_range)"),
+        r"|fbgemm_gpu::(?:permute_|_offsets_range)|recat_copy_async"),
 
     Row("flash-attention", "attention",
         r"flash_(?:fwd|bwd)|FlashAttn|flash_attn|flash_?attention|(?:^|::|_)flash::"),
@@ -150,6 +151,7 @@ TABLE = (
     Row("nvjet", "gemm", r"^nvjet_"),
     Row("tensile", "gemm", r"^(?:Custom_)?Cijk_"),
     Row("split-k", "gemm", r"splitKreduce|ReduceSplitK|wvSplitK"),
+    Row("cublas-epilogue", "gemm", r"epilogue::impl::globalKernel"),
     Row("gemv", "gemm", r"(?i:gemv)|^(?:dot|reduce_1Block)_kernel$|LLGemm"),
     # A library's namespace is not evidence: `deep_gemm::` and `fbgemm_gpu::` hold other work.
     Row("gemm", "gemm", r"(?i:(?<!fb)gemm|matmul|marlin|scaled_mm)\w*>?$|^cutlass3x_"),
