@@ -1,0 +1,22 @@
+"""A seeded simulator of one small Megatron MoE job, which knows its own true figures.
+
+It imports nothing from tracekit, so that tests can check one against the other.
+"""
+
+from pathlib import Path
+
+from .bridge import write_bridge_run
+from .faults import FAULTS
+from .kineto import write_traces
+from .primus import write_primus_run
+from .simulation import Simulation, simulate
+from .vendors import VENDORS
+
+__all__ = ["FAULTS", "VENDORS", "Simulation", "simulate", "write_run", "write_traces"]
+
+
+def write_run(sim: Simulation, folder: Path | str) -> Path:
+    """Write traces, logs and config: CloudAI's layout for GB200, Primus's for MI300X."""
+    write = write_primus_run if sim.vendor.rocm else write_bridge_run
+    write(sim, Path(folder))
+    return Path(folder)
