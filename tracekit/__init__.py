@@ -1,0 +1,47 @@
+"""Step time, GPU time and exposed communication from the traces of LLM jobs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tracekit.analysis.gpu_time import gpu_time
+from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.step_time import step_stats, step_times
+from tracekit.classify import Rule
+from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.loading import load
+from tracekit.run import Run
+from tracekit.version import __version__
+
+if TYPE_CHECKING:
+    from tracekit import plot
+    from tracekit.reporting.api import report
+
+__all__ = [
+    "Rule",
+    "Run",
+    "TracekitError",
+    "TracekitWarning",
+    "__version__",
+    "gpu_time",
+    "kernel_breakdown",
+    "load",
+    "plot",
+    "report",
+    "step_stats",
+    "step_times",
+]
+
+# Imported on first use, so that a script that only wants tables starts quickly.
+_LAZY = {"report": "tracekit.reporting.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("tracekit.plot")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'tracekit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

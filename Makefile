@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN ?= sample_data/gb200
+OUT ?= report.html
+BIN := $(VENV)/bin
+export RUN OUT
+
+.PHONY: report test lint
+
+report: $(VENV)/.core
+	$(BIN)/tracekit report "$$RUN" -o "$$OUT"
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tracekit needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+# The extra of that name: test, lint or lab.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	touch $@

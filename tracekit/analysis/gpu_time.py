@@ -1,0 +1,119 @@
+"""Where each GPU's time goes: compute, exposed communication, exposed memory and idle."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from tracekit import intervals, schema
+from tracekit.errors import TracekitError
+from tracekit.intervals import Spans
+from tracekit.link import bounds
+from tracekit.run import Run
+from tracekit.traces import Numbers, RankTrace, choose
+
+BUCKET_NAMES = {
+    "compute_ms": "compute",
+    "exposed_comm_ms": "exposed communication",
+    "exposed_memory_ms": "exposed memory",
+    "idle_ms": "idle",
+}
+_TIMES = ("span", "compute", "exposed_comm", "exposed_memory", "idle", "comm")
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What one GPU is doing at each instant."""
+
+    device: int
+    events: pd.DataFrame
+    compute: Spans
+    comm: Spans
+    exposed_comm: Spans
+    exposed_memory: Spans
+    busy: Spans
+    first: int
+    last: int
+
+
+def activities(gpu: pd.DataFrame) -> Iterator[Activity]:
+    for device, rows in intervals.group_rows(gpu["device"].to_numpy()).items():
+        events = gpu if len(rows) == len(gpu) else gpu.iloc[rows]
+        start, end = bounds(events)
+        is_comm = (events["category"] == "communication").to_numpy()
+        is_memory = (events["category"] == "memory").to_numpy()
+        compute, comm, memory = (
+            Spans.union(start[which], end[which])
+            for which in (~is_comm & ~is_memory, is_comm, is_memory)
+        )
+        working = compute | comm
+        yield Activity(
+            device,
+            events,
+            compute,
+            comm,
+            comm - compute,
+            memory - working,
+            working | memory,
+            int(start.min()),
+            int(end.max()),
+        )
+
+
+def gpu_time(
+    run: Run, by: str = "rank", *, ranks: Numbers = None, steps: Numbers = None
+) -> pd.DataFrame:
+    """Each GPU's time in four parts that add up to `span_ms`.
+
+    With `by="rank"` the span runs from the GPU's first start to its last end, or over `steps`.
+    With `by="step"` there is a row per step too, clipped to the step's window.
+    """
+    if by not in ("rank", "step"):
+        raise TracekitError(f'gpu_time takes by="rank" or by="step", not {by!r}.')
+    chosen = choose_steps(run, steps)
+    times = run._traces.table(bucket_times, ranks=ranks)
+    if chosen:
+        times = times[times["step"].isin(chosen)]
+    if by == "step":
+        times = times[times["step"].notna()].astype({"step": "int64"})
+        times = times.merge(run.steps[["rank", "step", "complete", "phase"]], on=["rank", "step"])
+    elif chosen:
+        times = times.drop(columns="step").groupby(["rank", "device"], as_index=False).sum()
+    else:
+        times = times[times["step"].isna()].drop(columns="step")
+    overlap = 100 * (1 - times["exposed_comm_ns"] / times["comm_ns"].where(times["comm_ns"] > 0))
+    times.insert(times.columns.get_loc("comm_ns") + 1, "overlap_pct", overlap)
+    return run._label(schema.in_ms(times))
+
+
+def choose_steps(run: Run, steps: Numbers) -> tuple[int, ...] | None:
+    """A `steps=` argument, checked against the profiled steps."""
+    return None if steps is None else choose(steps, run.steps["step"].tolist(), "step")
+
+
+def windows(trace: RankTrace, activity: Activity) -> tuple[np.ndarray, np.ndarray, pd.Series]:
+    """Start, end and step of each step's window, after the whole trace, whose step is NA."""
+    start, end = bounds(trace.steps)
+    step = schema.take(trace.steps["step"], np.arange(-1, len(start)))
+    return np.r_[activity.first, start], np.r_[activity.last, end], step
+
+
+def bucket_times(trace: RankTrace) -> pd.DataFrame:
+    """Per device and window, in nanoseconds."""
+    frames = []
+    for activity in activities(trace.gpu):
+        start, end, step = windows(trace, activity)
+        times = {
+            "span_ns": end - start,
+            "compute_ns": activity.compute.within(start, end),
+            "exposed_comm_ns": activity.exposed_comm.within(start, end),
+            "exposed_memory_ns": activity.exposed_memory.within(start, end),
+            "idle_ns": end - start - activity.busy.within(start, end),
+            "comm_ns": activity.comm.within(start, end),
+        }
+        keys = {"rank": trace.rank, "device": activity.device, "step": step}
+        frames.append(pd.DataFrame(keys | times))
+    columns = ["rank", "device", "step", *(f"{name}_ns" for name in _TIMES)]
+    empty = pd.DataFrame(columns=columns, dtype="int64").astype({"step": "Int64"})
+    return schema.concat(frames or [empty])

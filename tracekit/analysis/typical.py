@@ -1,0 +1,58 @@
+"""The typical step: means per GPU over the complete steps, or over whole traces with none."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from tracekit.analysis.gpu_time import choose_steps, gpu_time
+from tracekit.errors import TracekitError
+from tracekit.run import Run
+from tracekit.traces import Numbers
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The windows that an average is taken over: rows of `gpu_time`, a step of a GPU each."""
+
+    windows: pd.DataFrame
+    per_step: bool
+    phase: str | None
+
+    @property
+    def span_ms(self) -> float:
+        return self.mean("span_ms")
+
+    @property
+    def unit(self) -> str:
+        return " ".join(filter(None, [self.phase, "step" if self.per_step else "whole trace"]))
+
+    def mean(self, column: str) -> float:
+        return float((self.windows[column] * self.windows["weight"]).sum())
+
+    def weigh(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The rows of a table by `rank`, `device` and `step` that are in scope, with `weight`.
+
+        A weighted sum is then a mean per GPU and step. Whole-trace rows have NA for their step.
+        """
+        keys = ["rank", "device", "step"]
+        return table.astype({"step": "Int64"}).merge(self.windows[[*keys, "weight"]], on=keys)
+
+
+def scopes(run: Run, ranks: Numbers = None, steps: Numbers = None) -> list[Scope]:
+    """One scope per phase, the one that takes most time first; none with no GPU work."""
+    table = gpu_time(run, by="step", ranks=ranks, steps=choose_steps(run, steps))
+    table = table[table["complete"]].astype({"step": "Int64"})
+    if table.empty and steps is not None:
+        raise TracekitError("None of those steps is complete. See run.steps for why.")
+    if table.empty:
+        whole = gpu_time(run, ranks=ranks)
+        whole = whole.assign(step=pd.array([None] * len(whole), "Int64"))
+        return [Scope(whole.assign(weight=1 / len(whole)), False, None)] if len(whole) else []
+    found = []
+    for phase, same in table.groupby("phase", observed=True, dropna=False):
+        # Each step counts equally, then each of its ranks, as in the profiled step time.
+        devices = same.groupby(["step", "rank"])["device"].transform("size")
+        ranks_of_step = same.groupby("step")["rank"].transform("nunique")
+        weight = 1 / (devices * ranks_of_step * same["step"].nunique())
+        found.append(Scope(same.assign(weight=weight), True, None if pd.isna(phase) else phase))
+    return sorted(found, key=lambda scope: -scope.windows["span_ms"].sum())

@@ -1,0 +1,99 @@
+"""The `tracekit` command."""
+
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.loading import load
+from tracekit.reporting import answer, terminal
+from tracekit.text import printable
+from tracekit.version import __version__
+
+_MAX_RANGE = 1 << 20
+
+
+class _Ranks(click.ParamType):
+    name = "ranks"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        ranks: list[int] = []
+        for piece in value.split(","):
+            found = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", piece)
+            first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+            if not 0 <= last - first < _MAX_RANGE:
+                self.fail(f"{value!r} is not a list such as 0,8 or 0-3,8.", param, ctx)
+            ranks += range(first, last + 1)
+        return ranks
+
+
+_LOAD_OPTIONS = (
+    click.option("--ranks", type=_Ranks(), help="Ranks to load, such as 0,8 or 0-3."),
+    click.option("--step-pattern", metavar="REGEX", help="Host ranges that mark steps."),
+    click.option("--rules", metavar="TOML", multiple=True, help="Your own kernel categories."),
+    click.option(
+        "--python-frames/--no-python-frames", default=True, help="Load Python frames, or not."
+    ),
+    click.option("--clip-durations", is_flag=True, help="Cut kernels that overrun their stream."),
+    click.option("--strict", is_flag=True, help="Fail if any data was lost."),
+)
+_paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+
+
+def _load_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_LOAD_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tracekit")
+def commands() -> None:
+    """Step time, GPU time and exposed communication from what an LLM job leaves behind.
+
+    PATH is a job's folder, or one or more of its files.
+    """
+
+
+@commands.command()
+@_paths
+@_load_options
+def summary(paths: tuple[str, ...], **options: Any) -> None:
+    """Print the step time, where it goes, and any problems."""
+    click.echo(terminal.summary(answer.opening(load(paths, **options))))
+
+
+@commands.command()
+@_paths
+@click.option("-o", "--output", default="report.html", show_default=True, help="Where to write.")
+@_load_options
+def report(paths: tuple[str, ...], output: str, **options: Any) -> None:
+    """Write a report that opens offline."""
+    from tracekit.reporting import api
+
+    _wrote(api.report(load(paths, **options), output))
+
+
+def _wrote(*paths: object) -> None:
+    for path in paths:
+        click.echo(printable(f"Wrote {path}"))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    text = str(message).removesuffix(" See run.problems.")
+    click.echo(printable(f"Warning: {text}"), err=True)
+
+
+def main(args: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TracekitWarning)
+        warnings.showwarning = _show_warning
+        try:
+            commands.main(args, prog_name="tracekit")
+        except TracekitError as error:
+            click.echo(printable(f"Error: {error}"), err=True)
+            sys.exit(1)

@@ -1,0 +1,180 @@
+"""Find the files that tracekit can read, by content, and say what was passed over."""
+
+import glob
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tracekit import readers
+from tracekit.errors import TracekitError
+from tracekit.problems import Problem
+from tracekit.readers.base import Info
+from tracekit.readers.stream import Stream
+
+PathLike = str | os.PathLike[str]
+
+# Checkpoints, datasets and code can be huge, and are never opened.
+_CLOSED_FOLDER = re.compile(
+    r"\..*|checkpoints?|ckpts?|iter_\d{7}|datasets?|data_cache|index_mappings|wandb"
+    r"|__pycache__|site-packages|node_modules",
+    re.IGNORECASE,
+)
+_CLOSED_FILE = re.compile(
+    r"\.(?:pth?|ckpt|distcp|safetensors|nemo|bin|idx|np[yz]|parquet|arrow|jsonl|tfrecord|h5|onnx"
+    r"|engine|tar|tgz|zip|sqsh|sif|so|pyc?|sh|ipynb|html|png|jpg|pdf|xlsx|csv|md)(?:\.gz)?$",
+    re.IGNORECASE,
+)
+# A file so named that cannot be read is a loss; any other is none of our business.
+_MEANT_FOR_US = re.compile(
+    r"(?:rank|worker|trace).*\.json(?:\.gz)?$|\.json\.gz$|\.sqlite$|tfevents|\.et$", re.IGNORECASE
+)
+_RANK_IN_NAME = (
+    re.compile(r"(?<![a-z])(?<!local_)(?<!local-)rank[-_ =\[]?(\d{1,7})(?!\d)", re.IGNORECASE),
+    re.compile(r"(?<![a-z])worker[-_]?(\d{1,7})(?!\d)", re.IGNORECASE),
+)
+_RANK_FOLDER = re.compile(r"(?:rank|worker)[-_]?(\d{1,7})", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file of a known format. `peeked` is what its first bytes tell."""
+
+    path: Path
+    format: str
+    bytes: int
+    fingerprint: int
+    peeked: Info = field(compare=False)
+
+    @property
+    def named_rank(self) -> int | None:
+        return rank_in_name(self.path)
+
+
+@dataclass
+class Findings:
+    """`chosen` holds the files that the user named one by one."""
+
+    sources: list[Source] = field(default_factory=list)
+    chosen: set[Path] = field(default_factory=set)
+    failures: list[Problem] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)
+
+
+def rank_in_name(path: Path) -> int | None:
+    for pattern in _RANK_IN_NAME:
+        if found := pattern.findall(path.name):
+            return int(found[-1])
+    folder = _RANK_FOLDER.fullmatch(path.parent.name)
+    return int(folder[1]) if folder else None
+
+
+def expand(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    """The paths as given. Only one that does not exist is tried as a glob."""
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    try:
+        given = [os.path.expanduser(os.fspath(path)) for path in listed]  # noqa: PTH111
+    except TypeError:
+        raise TracekitError(f"Give a path or a list of paths, not {paths!r}.") from None
+    if not given:
+        raise TracekitError("The list of paths is empty. Give a file or a job's folder.")
+    expanded = []
+    for path in given:
+        try:
+            Path(path or "\0").stat()
+            expanded.append(path)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            matches = sorted(glob.glob(path.replace("[", "[[]"), recursive=True))  # noqa: PTH207
+            if not matches:
+                raise TracekitError(f"{path}: no such file or folder. Check the path.") from None
+            expanded += matches
+        except OSError as error:
+            raise TracekitError(f"{path}: {describe(error)}") from None
+    return [Path(os.path.abspath(path)) for path in expanded]  # noqa: PTH100
+
+
+def discover(roots: list[Path]) -> Findings:
+    found = Findings()
+    seen: set[tuple[int, int]] = set()
+    for root in roots:
+        if root.is_dir():
+            for path in _walk(root, seen, found):
+                _examine(path, found, wanted=bool(_MEANT_FOR_US.search(path.name)))
+        elif root not in found.chosen:
+            found.chosen.add(root)
+            _examine(root, found, wanted=True)
+    return found
+
+
+def describe(error: Exception) -> str:
+    """Why a file cannot be read, as a sentence."""
+    if isinstance(error, PermissionError):
+        return "permission denied. Ask its owner for read access."
+    if isinstance(error, OSError):
+        return f"{(error.strerror or str(error)).lower()}. Check the file and its file system."
+    return str(error)
+
+
+def failure(path: Path, error: Exception) -> Problem:
+    return Problem("unreadable_file", f"Not loaded: {describe(error)}", file=str(path))
+
+
+def _walk(root: Path, seen: set[tuple[int, int]], found: Findings) -> Iterator[Path]:
+    """Each regular file once, whatever links lead to it. Links wait, so that real paths win."""
+    pending = [root]
+    links: list[Path] = []
+    while pending or links:
+        path = pending.pop() if pending else links.pop(0)
+        try:
+            status = path.stat()
+            if (status.st_dev, status.st_ino) in seen and status.st_ino:
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            if stat.S_ISREG(status.st_mode) and not _CLOSED_FILE.search(path.name):
+                yield path
+            elif stat.S_ISDIR(status.st_mode) and (
+                path == root or not _CLOSED_FOLDER.fullmatch(path.name)
+            ):
+                children = sorted(path.iterdir(), reverse=True)
+                links += [c for c in children[::-1] if c.is_symlink() and _leads_down(c, root)]
+                pending += [child for child in children if not child.is_symlink()]
+        except OSError as error:
+            if _MEANT_FOR_US.search(path.name) or path == root:
+                found.failures.append(failure(path, error))
+            else:
+                message = f"Not searched: {describe(error)}"
+                found.failures.append(Problem("unreadable_folder", message, file=str(path)))
+
+
+def _leads_down(link: Path, root: Path) -> bool:
+    """A link to a folder above the job would bring in its neighbours."""
+    return not Path(os.path.realpath(root)).is_relative_to(os.path.realpath(link))
+
+
+def _examine(path: Path, found: Findings, *, wanted: bool) -> None:
+    try:
+        found.sources.append(_identify(path))
+    except (OSError, TracekitError) as error:
+        if wanted:
+            found.failures.append(failure(path, error))
+        else:
+            found.skipped.append(path)
+
+
+def _identify(path: Path) -> Source:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise TracekitError("it is not a regular file. Save it to disk first.")
+    if not status.st_size:
+        raise TracekitError("the file is empty. The job may have died before writing it.")
+    stream = Stream(path)
+    head = stream.head(readers.HEAD_BYTES)
+    for name, format_ in readers.FORMATS.items():
+        if format_.recognises(head):
+            return Source(path, name, status.st_size, zlib.crc32(head), format_.peek(head))
+    if stream.damage:
+        raise TracekitError(f"its gzip data is {stream.damage} at the start. Copy it again.")
+    raise TracekitError(f"it is not a trace that tracekit knows ({', '.join(readers.FORMATS)}).")

@@ -1,0 +1,133 @@
+"""Exact, vectorised arithmetic on half-open integer intervals. Knows nothing of traces."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A set of instants, as sorted intervals that do not touch."""
+
+    start: np.ndarray
+    end: np.ndarray
+
+    @classmethod
+    def union(cls, start: np.ndarray, end: np.ndarray) -> "Spans":
+        """The instants in any of the intervals, which may come in any order."""
+        keep = end > start
+        start, end = start[keep], end[keep]
+        order = np.argsort(start, kind="stable")
+        start, reach = start[order], np.maximum.accumulate(end[order])
+        opens = np.ones(len(start), dtype=bool)
+        opens[1:] = start[1:] > reach[:-1]
+        return cls(start[opens], reach[np.roll(opens, -1)])
+
+    def __or__(self, other: "Spans") -> "Spans":
+        return Spans.union(np.r_[self.start, other.start], np.r_[self.end, other.end])
+
+    def __sub__(self, other: "Spans") -> "Spans":
+        if not len(self.start):
+            return self
+        first, last = self.start[0], self.end[-1]
+        return (self.gaps(first, last) | other).gaps(first, last)
+
+    def gaps(self, first: int, last: int) -> "Spans":
+        """The instants of [first, last) that are not in the set."""
+        start = np.maximum(np.r_[first, self.end], first)
+        end = np.minimum(np.r_[self.start, last], last)
+        return Spans(start[end > start], end[end > start])
+
+    def within(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """How much of the set lies in each window."""
+        return self._before(end) - self._before(start)
+
+    def _before(self, times: np.ndarray) -> np.ndarray:
+        if not len(self.start):
+            return np.zeros(len(times), dtype=np.int64)
+        totals = np.r_[0, np.cumsum(self.end - self.start)]
+        begun = np.searchsorted(self.start, times, side="right")
+        ahead = np.maximum(self.end[begun - 1] - times, 0)
+        return np.where(begun > 0, totals[begun] - ahead, 0)
+
+
+def locate(start: np.ndarray, end: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For each time, which of the sorted, disjoint windows holds it; -1 for none."""
+    if not len(start):
+        return np.full(len(times), -1)
+    found = np.searchsorted(start, times, side="right") - 1
+    return np.where((found >= 0) & (times < end[found]), found, -1)
+
+
+def outermost_first(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The order by start, and of equal starts the longest first. Quick on sorted runs."""
+    order = np.argsort(start, kind="stable")
+    same = np.flatnonzero(np.diff(start[order]) == 0)
+    tied = np.union1d(same, same + 1)
+    order[tied] = order[tied][np.lexsort((-end[order[tied]], start[order[tied]]))]
+    return order
+
+
+def innermost(start: np.ndarray, end: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For each time, the interval that holds it and began last; -1 for none.
+
+    The intervals need not nest, nor be sorted.
+    """
+    order = outermost_first(start, end)
+    begun = np.searchsorted(start[order], times, side="right") - 1
+    return np.r_[order, -1][_last_reaching(end[order], begun, times + 1)]
+
+
+def parents(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """For each interval, the innermost other one that contains it; -1 for none.
+
+    Of two equal intervals the earlier row is the parent.
+    """
+    order = outermost_first(start, end)
+    reach = np.maximum(end, start + 1)[order]
+    found = np.empty(len(order), dtype=np.int64)
+    found[order] = np.r_[order, -1][_last_reaching(end[order], np.arange(len(order)) - 1, reach)]
+    return found
+
+
+def _last_reaching(values: np.ndarray, upto: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """For each query, the last index <= `upto` whose value is >= `floor`; -1 for none.
+
+    All queries climb a pyramid of pairwise maxima together, so the cost is O(log n) each, however
+    deep the nesting.
+    """
+    pyramid = [values]
+    while len(pyramid[-1]) > 1:
+        pyramid.append(np.maximum.reduceat(pyramid[-1], np.arange(0, len(pyramid[-1]), 2)))
+    found = np.full(len(upto), -1)
+    queries = np.flatnonzero(upto >= 0)
+    at = upto[queries]
+    for level, maxima in enumerate(pyramid):
+        hit = maxima[at] >= floor[queries]
+        done, node = queries[hit], at[hit]
+        for below in reversed(pyramid[:level]):
+            right = np.minimum(2 * node + 1, len(below) - 1)
+            node = np.where(below[right] >= floor[done], right, 2 * node)
+        found[done] = node
+        # A right child moves to its parent, a left child to the parent's left neighbour.
+        at = (at - 1) >> 1
+        going = ~hit & (at >= 0)
+        queries, at = queries[going], at[going]
+    return found
+
+
+def group_rows(keys: np.ndarray) -> dict[int, np.ndarray]:
+    """The rows of each distinct key, in order."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    cuts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    return {int(keys[rows[0]]): rows for rows in np.split(order, cuts) if len(rows)}
+
+
+def lookup(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each wanted key, the first row that has it; -1 for none."""
+    if not len(keys):
+        return np.full(len(wanted), -1)
+    order = np.argsort(keys, kind="stable")
+    rows = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
+    return np.where(keys[rows] == wanted, rows, -1)

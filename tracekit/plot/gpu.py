@@ -1,0 +1,121 @@
+"""Figures of GPU time and of kernels."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from tracekit.analysis.gpu_time import BUCKET_NAMES
+from tracekit.plot import style
+from tracekit.plot.style import COLOURS
+
+_NO_WORK = "No GPU work was recorded."
+
+
+def gpu_time(table: pd.DataFrame) -> go.Figure:
+    """Stacked bars of the four parts: by GPU, or by step as the mean over GPUs."""
+    style.require(table, "gpu_time", "rank", "device", *BUCKET_NAMES)
+    if table.empty:
+        return style.blank(table, "GPU time", "No profiled steps." if "step" in table else _NO_WORK)
+    if "step" in table:
+        return _by_step(table)
+    several = table["rank"].duplicated().any()
+    names = [
+        f"rank {rank}" + f" GPU {device}" * int(several)
+        for rank, device in zip(table["rank"], table["device"], strict=True)
+    ]
+    if len(table) > style.MAX_RANKS:
+        return _spread(table, names)
+    fig = style.figure(table, "GPU time by rank", "time (ms)", height=style.rows_height(len(table)))
+    for column, name in BUCKET_NAMES.items():
+        fig.add_bar(
+            x=table[column],
+            y=list(range(len(table))),
+            orientation="h",
+            name=name,
+            marker_color=COLOURS[name],
+            customdata=100 * table[column] / table["span_ms"],
+            hovertemplate="%{x:,.3f} ms (%{customdata:.1f}%)",
+        )
+    return style.name_rows(fig.update_layout(barmode="stack"), names)
+
+
+def _by_step(table: pd.DataFrame) -> go.Figure:
+    whole = table.groupby("step")["complete"].transform("any")
+    means = table[table["complete"] | ~whole].groupby("step")[[*BUCKET_NAMES, "complete"]].mean()
+    gpus = len(table[["rank", "device"]].drop_duplicates())
+    notes = [f"mean of {gpus} GPUs"] * (gpus > 1) + ["hatched steps are incomplete"] * (
+        not whole.all()
+    )
+    fig = style.figure(table, "GPU time by step", "step", "time (ms)", note=" · ".join(notes))
+    for column, name in BUCKET_NAMES.items():
+        fig.add_bar(
+            x=means.index,
+            y=means[column],
+            name=name,
+            marker_color=COLOURS[name],
+            marker_pattern_shape=["" if complete else "/" for complete in means["complete"]],
+            hovertemplate="step %{x}: %{y:,.3f} ms",
+        )
+    if len(means) < 3:
+        fig.update_xaxes(range=[means.index[0] - 1.5, means.index[-1] + 1.5], tickvals=means.index)
+    return style.whole_ticks(fig.update_layout(barmode="stack"), means.index)
+
+
+def _spread(table: pd.DataFrame, names: list[str]) -> go.Figure:
+    note = f"spread over {len(table)} GPUs; hover a dot for the outlier's rank"
+    fig = style.figure(table, "GPU time by rank", "time (ms)", note=note, height=320)
+    for row, (column, name) in enumerate(BUCKET_NAMES.items()):
+        fig.add_box(
+            x=table[column],
+            y0=row,
+            orientation="h",
+            name=name,
+            text=names,
+            fillcolor=COLOURS[name],
+            line={"color": "#52606d", "width": 1},
+        )
+    return style.name_rows(fig.update_layout(showlegend=False), list(BUCKET_NAMES.values()))
+
+
+def kernel_breakdown(table: pd.DataFrame, top: int = 20) -> go.Figure:
+    """The first `top` rows as bars, coloured by category where the table has one."""
+    style.require(table, "kernel_breakdown", "count", "total_ms", "mean_ms", "pct")
+    keys = table.attrs.get("by") or list(table.columns[: table.columns.get_loc("count")])
+    title = f"GPU work by {' and '.join(keys)}"
+    if table.empty:
+        return style.blank(table, title, _NO_WORK)
+    shown = table.head(top).reset_index(drop=True)
+    rest = f"{len(table) - top:,} more rows hold {table['pct'].iloc[top:].sum():.1f}%"
+    fig = style.figure(
+        table,
+        title,
+        "total duration, summed over ranks (ms)",
+        note=rest if len(table) > top else "",
+        height=style.rows_height(len(shown)),
+    )
+    columns = ["short_name" if key == "name" and "short_name" in shown else key for key in keys]
+    names = [
+        " · ".join(style.labels(row, 64 // len(keys) + 4))
+        for row in shown[columns].itertuples(index=False)
+    ]
+    shown["about"] = [
+        f"{name}<br>{count:,} calls, mean {1000 * mean:,.1f} µs"
+        for name, count, mean in zip(names, shown["count"], shown["mean_ms"], strict=True)
+    ]
+    colours = shown["category"].astype(str) if "category" in shown else [""] * len(shown)
+    for category, rows in shown.groupby(pd.Series(colours), sort=False):
+        fig.add_bar(
+            x=rows["total_ms"],
+            y=rows.index,
+            width=0.8,
+            orientation="h",
+            name=category,
+            marker_color=COLOURS.get(category, style.NEUTRAL),
+            text=[f"{pct:.1f}%" for pct in rows["pct"]],
+            textposition="outside",
+            cliponaxis=False,
+            hovertext=rows["about"],
+            hovertemplate="%{hovertext}<br>%{x:,.3f} ms<extra></extra>",
+        )
+    fig.update_layout(barmode="overlay", showlegend="category" in shown and keys != ["category"])
+    fig.update_xaxes(range=[0, 1.12 * shown["total_ms"].max()])
+    return style.name_rows(fig, names)

@@ -1,0 +1,111 @@
+"""What every figure shares: one colour per category, one layout, and labels that stay text."""
+
+import html
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from tracekit.errors import TracekitError
+from tracekit.text import clip, printable
+
+# Past this many ranks a figure shows the spread and the outliers, not a bar for each.
+MAX_RANKS = 32
+NEUTRAL, MUTED = "#3b5b7d", "#a9b0b8"
+COLOURS = {
+    "compute": NEUTRAL,
+    "exposed communication": "#d9541e",
+    "exposed memory": "#8e5bb5",
+    "idle": "#d5d9de",
+    "gemm": "#2f7fd1",
+    "attention": "#2ca05a",
+    "convolution": "#1b9aa8",
+    "communication": "#f28e2b",
+    "moe": "#d45f9f",
+    "normalization": "#9cc94b",
+    "quantization": "#e6c229",
+    "optimizer": "#8c5a3c",
+    "elementwise": "#93c4ee",
+    "reduction": "#5fd0bd",
+    "ssm": "#5b4fc4",
+    "embedding": "#f4a9b8",
+    "sampling": "#7a7f1e",
+    "kv_cache": "#c9a27a",
+    "memory": "#b791d6",
+    "other": "#7d848c",
+}
+# For series that are not categories: runs, sources, groups.
+SERIES = (NEUTRAL, "#b0306a", "#12806f", "#a67c00", "#6c4ab6", "#555555")
+
+
+def safe(value: Any, width: int = 120) -> str:
+    """A value as label text. Plotly reads tags in labels, and Jupyter reads $...$ as LaTeX."""
+    text = "(none)" if pd.isna(value) else clip(printable(str(value)), width)
+    return html.escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def labels(values: Iterable[Any], width: int = 120) -> list[str]:
+    return [safe(value, width) for value in values]
+
+
+def require(table: Any, name: str, *columns: str) -> None:
+    if not isinstance(table, pd.DataFrame) or not set(columns) <= set(table):
+        raise TracekitError(f"tk.plot.{name} draws the DataFrame that tk.{name}(run) returns.")
+
+
+def figure(
+    table: pd.DataFrame, title: str, x: str = "", y: str = "", *, note: str = "", height: int = 380
+) -> go.Figure:
+    """An empty figure whose subtitle names the table's run, and says if it is simulated."""
+    about = [table.attrs.get("run"), "SIMULATED DATA" if table.attrs.get("simulated") else "", note]
+    axis = {"automargin": True, "gridcolor": "#e8eaed", "zeroline": False}
+    return go.Figure(
+        layout={
+            "template": "none",
+            "title": {
+                "text": title,
+                "subtitle": {"text": " · ".join(labels(filter(None, about), 140))},
+                "font": {"size": 16},
+                "x": 0.01,
+                "xanchor": "left",
+            },
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2933"},
+            "xaxis": {"title": {"text": x, "standoff": 8}, **axis},
+            "yaxis": {"title": {"text": y, "standoff": 8}, **axis},
+            "legend": {"traceorder": "normal"},
+            "hoverlabel": {"align": "left", "namelength": -1},
+            "margin": {"l": 60, "r": 30, "t": 80, "b": 50},
+            "height": height,
+        }
+    )
+
+
+def blank(table: pd.DataFrame, title: str, why: str) -> go.Figure:
+    """A figure that says why there is nothing to draw."""
+    fig = figure(table, title, height=170)
+    fig.add_annotation(text=why, showarrow=False, x=0.5, y=0.5, xref="paper", yref="paper")
+    return fig.update_xaxes(visible=False).update_yaxes(visible=False)
+
+
+def rows_height(rows: int) -> int:
+    return 150 + 24 * max(rows, 3)
+
+
+def name_rows(fig: go.Figure, names: list[str]) -> go.Figure:
+    """Label rows 0, 1, ... from the top. Positions keep equal labels from merging."""
+    return fig.update_yaxes(
+        tickmode="array",
+        tickvals=list(range(len(names))),
+        ticktext=names,
+        range=[len(names) - 0.4, -0.6],
+        showgrid=False,
+        ticklabelstandoff=6,
+    )
+
+
+def whole_ticks(fig: go.Figure, values: Iterable[int]) -> go.Figure:
+    """Keep an axis of steps or ranks from showing 10.5."""
+    distinct = set(values)
+    few = distinct and max(distinct) - min(distinct) <= 12
+    return fig.update_xaxes(tickformat="d", dtick=1 if few else None)

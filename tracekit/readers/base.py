@@ -1,0 +1,66 @@
+"""What every reader gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import pandas as pd
+
+from tracekit import schema
+from tracekit.hardware import Device
+from tracekit.problems import Problem
+
+# A capture's tables lack the columns that depend on the other files or on the user's rules.
+TABLES = {
+    "gpu": schema.GPU_EVENTS.without("rank", "short_name", "category", "rule"),
+    "host": schema.HOST_EVENTS.without("rank", "parent", "step"),
+    "steps": schema.STEPS.without("rank"),
+}
+
+
+class Group(msgspec.Struct, frozen=True):
+    """A process group."""
+
+    description: str | None = None
+    ranks: tuple[int, ...] | None = None
+
+
+class Info(msgspec.Struct):
+    """The small facts about a capture, which stay in memory when its tables do not."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    pid: int | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    devices: list[Device] = []
+    groups: dict[str, Group] = {}
+    truncated: bool = False
+    simulated: bool = False
+    step_range: tuple[int, int] | None = None  # First and last, if the markers have numbers.
+    first_device: int = 0
+    rows: dict[str, int] = {}
+    config: dict[str, Any] = {}
+    problems: list[Problem] = []
+
+    def report(self, code: str, message: str, count: int = 1) -> None:
+        """Note a problem, unless it touches nothing."""
+        if count:
+            self.problems.append(Problem(code, message, int(count)))
+
+
+@dataclass
+class Capture:
+    """What one file holds about one process."""
+
+    info: Info
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `tk.load` that change what is read from a file."""
+
+    step_pattern: str | None = None
+    python_frames: bool = True
+    clip_durations: bool = False

@@ -1,0 +1,223 @@
+"""Stream the one large array of a JSON document as batches of typed records.
+
+The text is cut where a record seems to start, and the piece is decoded as a list. A cut in the
+wrong place cannot decode, and neither can a damaged record. Either way the window halves until it
+holds one record, which is measured exactly or repaired; then the window grows again. So a bad
+record costs about one block's time, and never its neighbours.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from tracekit import limits
+from tracekit.errors import TracekitError
+from tracekit.readers import json_repair
+from tracekit.readers.base import Info
+from tracekit.readers.stream import Stream
+
+_SEPARATORS = re.compile(rb"[\s,]*+")
+_ARRAY_END = re.compile(rb'\}[\s,]*+(?=\]\s*+(?:,\s*+"[^"]{1,80}+"\s*+:|\}?\s*+$))')
+_SMALLEST_WINDOW = 256
+_ENDS_TO_TRY = 4
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
+
+
+class Records:
+    """The records of the array under `key`, or of a document that is a bare array.
+
+    `opening` matches the start of a record after its brace. After iteration, `outside` is the text
+    before and after the array.
+    """
+
+    def __init__(self, stream: Stream, key: str, opening: bytes, record_type: Any) -> None:
+        self._stream, self._key = stream, key
+        self._blocks = iter(stream)
+        self._start = re.compile(rb"\{\s*+(?:" + opening + rb")")
+        self._decode = msgspec.json.Decoder(list[record_type], strict=False).decode
+        self._data, self._at, self._drained = b"", 0, False
+        self._closed = False
+        self.outside = ""
+        self.count = self.repaired = self.dropped = 0
+
+    def __iter__(self) -> Iterator[tuple[list[Any], bytes]]:
+        """Batches of records, each with the valid JSON text that it was decoded from."""
+        self._skip_header()
+        window = full = max(self._stream.block_bytes, _SMALLEST_WINDOW)
+        while self._next_record():
+            self._fill(window)
+            end, following = self._last_cut(window)
+            text = _as_list(memoryview(self._data)[self._at : end]) if end else None
+            batch = self._try(text)
+            if batch is not None:
+                self._at, window = following, min(2 * window, full)
+            elif end:
+                window = max((end - self._at) // 2, 1)
+                continue
+            else:
+                batch, text = self._one_record()
+                window = min(2 * window + _SMALLEST_WINDOW, full)
+            if batch and text:
+                self.count += len(batch)
+                yield batch, text
+        self._fill(limits.RECORD_BYTES.value)
+        self.outside += self._data[self._at :].decode(errors="replace")
+
+    def report(self, info: Info, noun: str) -> None:
+        """Note what iteration found wrong."""
+        self._stream.report_damage(info, cut=not self._closed, kept=f"the {self.count:,} {noun}")
+        trailer_cut = self._closed and not self.outside.rstrip().endswith(("}", "]"))
+        if trailer_cut and not self._stream.damage:
+            info.report(
+                "truncated",
+                f"The file is cut short after its {noun}. All of them were kept, but the rank or "
+                "the clock's base may be lost.",
+            )
+        info.report(
+            "repaired_records", f"Some {noun} were not valid JSON and were repaired.", self.repaired
+        )
+        info.report(
+            "dropped_records",
+            f"Some {noun} were damaged beyond repair and are left out of every figure.",
+            self.dropped,
+        )
+
+    def _fill(self, size: int) -> None:
+        """Have `size` bytes ready after the current position, or all that remain."""
+        missing = size - (len(self._data) - self._at)
+        if missing <= 0 or self._drained:
+            return
+        parts = [self._data[self._at :]]
+        for block in self._blocks:
+            parts.append(block)
+            missing -= len(block)
+            if missing <= 0:
+                break
+        else:
+            self._drained = True
+        self._data, self._at = b"".join(parts), 0
+
+    def _widen(self, size: int) -> int | None:
+        """Look twice as far ahead for one record; None when there is nothing more to see."""
+        if self._drained and self._at + size >= len(self._data):
+            return None
+        limits.RECORD_BYTES.check(size)
+        self._fill(2 * size)
+        return 2 * size
+
+    def _skip_header(self) -> None:
+        opening = re.compile(rb'\A\s*+\[|"%b"\s*+:\s*+\[' % self._key.encode())
+        size: int | None = _SMALLEST_WINDOW
+        while size:
+            self._fill(size)
+            if found := opening.search(self._data):
+                self.outside = self._data[: found.end()].decode(errors="replace")
+                self._at = found.end()
+                return
+            size = self._widen(size)
+        raise TracekitError(
+            f'it has no "{self._key}" list; it may be cut short. Record or copy it again.'
+        )
+
+    def _next_record(self) -> bool:
+        """Move to the next record, if the array goes on."""
+        blank = 0
+        while True:
+            self._fill(1)
+            separators = _SEPARATORS.match(self._data, self._at)
+            assert separators
+            blank += separators.end() - self._at
+            self._at = separators.end()
+            if self._at < len(self._data):
+                self._closed = self._data[self._at] == ord("]") and self._really_closes()
+                return not self._closed
+            if self._drained:
+                return False
+            limits.RECORD_BYTES.check(blank)
+
+    def _really_closes(self) -> bool:
+        """Whether this bracket ends the array, or is left over from a half-written record."""
+        self._fill(_SMALLEST_WINDOW)
+        after = self._data[self._at + 1 : self._at + _SMALLEST_WINDOW].lstrip(b" \t\r\n,}]")
+        return not self._start.match(after)
+
+    def _last_cut(self, window: int) -> tuple[int, int]:
+        """Where the last whole record in the window seems to end, and the next to start."""
+        data, start = self._data, self._at + window
+        while (start := data.rfind(b"{", self._at + 1, start)) > 0:
+            if self._start.match(data, start):
+                end = data.rfind(b"}", self._at, start) + 1
+                if end and _SEPARATORS.fullmatch(data, end, start):
+                    return end, start
+        return 0, 0
+
+    def _try(self, text: bytes | None) -> list[Any] | None:
+        try:
+            return None if text is None else self._decode(text)
+        except _UNDECODABLE:
+            return None
+
+    def _one_record(self) -> tuple[list[Any] | None, bytes | None]:
+        """Take one record, valid or not, and move past it."""
+        size: int | None = 2048
+        while size:
+            self._fill(size)
+            ahead = self._data[self._at : self._at + size]
+            starts = [m.start() for m in islice(self._start.finditer(ahead, 1), _ENDS_TO_TRY)]
+            json_repair.check_nesting(ahead[: starts[0]] if starts else ahead)
+            length = _valid_length(ahead)
+            if length:
+                return self._accept(ahead[:length])
+            if length == 0 and len(starts) == _ENDS_TO_TRY:
+                break
+            size = self._widen(size)
+        closes = [m.start() + 1 for m in islice(_ARRAY_END.finditer(ahead), _ENDS_TO_TRY)]
+        for end in sorted(starts + closes):
+            text = _as_list(json_repair.repair(ahead[:end].rstrip(b", \t\r\n")))
+            if (batch := self._try(text)) is not None:
+                self.repaired += 1
+                self._at += end
+                return batch, text
+            if end in starts and ahead[:end].rstrip().endswith(b","):
+                break  # A name may hold a brace, but joining two records would hide a loss.
+        ends = starts or closes
+        if not ends and (text := _as_list(json_repair.repair(ahead.rstrip(b", \t\r\n")))):
+            self._at += len(ahead)
+            self.repaired += 1
+            return self._try(text), text
+        # With no end in sight this is the record that the file was cut in.
+        self.dropped += bool(ends) and bool(ahead[: ends[0]].strip(b"{}[], \t\r\n"))
+        self._at += ends[0] if ends else len(ahead)
+        return None, None
+
+    def _accept(self, record: bytes) -> tuple[list[Any] | None, bytes | None]:
+        """Take a record whose syntax is sound, though its bytes or types may not be."""
+        self._at += len(record)
+        text = _as_list(record)
+        batch = self._try(text)
+        if batch is None:
+            text = _as_list(json_repair.repair(record))
+            batch = self._try(text)
+            self.repaired += batch is not None
+            self.dropped += batch is None
+        return batch, text
+
+
+def _as_list(record: bytes | memoryview | None) -> bytes | None:
+    return None if record is None else b"".join((b"[", record, b"]"))
+
+
+def _valid_length(data: bytes) -> int | None:
+    """The length of the valid object that `data` starts with: 0 if none, None if it goes on."""
+    if not data.startswith(b"{"):
+        return 0
+    try:
+        return json_repair.DECODER.raw_decode(data.decode("latin-1"))[1]
+    except RecursionError:
+        return 0
+    except ValueError as error:
+        ran_out = getattr(error, "pos", 0) > len(data) - 16 or "Unterminated" in str(error)
+        return None if ran_out else 0

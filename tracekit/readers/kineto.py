@@ -1,0 +1,90 @@
+"""PyTorch's Kineto traces: Chrome trace JSON, from 2021 on, CUDA and ROCm."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tracekit.errors import TracekitError
+from tracekit.hardware import Device
+from tracekit.readers.base import Capture, Group, Info, Options
+from tracekit.readers.json_records import Records
+from tracekit.readers.json_repair import member
+from tracekit.readers.kineto_events import Event, EventColumns
+from tracekit.readers.kineto_tables import build_tables
+from tracekit.readers.stream import Stream
+
+_HEADER = re.compile(rb'"(?:traceEvents|deviceProperties|distributedInfo|baseTimeNanoseconds)"\s*:')
+_BARE_EVENTS = re.compile(rb'\s*\[\s*\{.*?"ph"\s*:', re.DOTALL)
+_EVENT_OPENING = rb'"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"\s*+:'
+
+
+def recognises(head: bytes) -> bool:
+    if head.lstrip().startswith(b"{"):
+        return _HEADER.search(head) is not None
+    return _BARE_EVENTS.match(head) is not None
+
+
+def peek(head: bytes) -> Info:
+    """What the header tells, without reading the events."""
+    return _info(head.partition(b'"traceEvents"')[0].decode(errors="replace"))
+
+
+def read(path: Path, options: Options) -> list[Capture]:
+    return [read_stream(Stream(path), options)]
+
+
+def read_stream(stream: Stream, options: Options) -> Capture:
+    records = Records(stream, "traceEvents", _EVENT_OPENING, Event)
+    columns = EventColumns(python_frames=options.python_frames)
+    for events, text in records:
+        columns.add(events, text)
+    info = _info(records.outside)
+    records.report(info, "events")
+    base_ns = _whole(member(records.outside, "baseTimeNanoseconds")) or 0
+    tables = build_tables(columns, base_ns, info)
+    if not any(map(len, tables.values())):
+        cause = "is cut short before its first" if info.truncated else "holds no PyTorch or GPU"
+        raise TracekitError(f"the trace {cause} event. Record or copy it again.")
+    return Capture(info, tables)
+
+
+def _info(text: str) -> Info:
+    info = Info(simulated=member(text, "simulated") is True)
+    distributed = member(text, "distributedInfo")
+    if isinstance(distributed, dict):
+        info.rank = _whole(distributed.get("rank"))
+        info.world_size = _whole(distributed.get("world_size"))
+        for group in _objects(distributed.get("pg_config")):
+            info.groups[str(group.get("pg_name"))] = process_group(group, info.world_size)
+    devices = (
+        Device(
+            name=str(device.get("name") or ""),
+            memory_bytes=_whole(device.get("totalGlobalMem")),
+            processors=_whole(device.get("numSms")),
+            capability=f"{device.get('computeMajor')}.{device.get('computeMinor')}",
+        )
+        for device in _objects(member(text, "deviceProperties"))
+    )
+    info.devices = list(dict.fromkeys(devices))
+    return info
+
+
+def process_group(config: dict[str, Any], world_size: int | None) -> Group:
+    """One entry of PyTorch's `pg_config`."""
+    listed = config.get("ranks")
+    numbers = map(_whole, listed if isinstance(listed, list | dict) else [])
+    ranks = tuple(rank for rank in numbers if rank is not None)
+    if listed == [] and world_size and world_size < 1 << 20:  # How the whole world is written.
+        ranks = tuple(range(world_size))
+    description = config.get("pg_desc")
+    return Group(description if isinstance(description, str) else None, ranks or None)
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _whole(value: Any) -> int | None:
+    """A count or an id, written as a number or a string."""
+    digits = re.fullmatch(r"([0-9]{1,19})(?:\.0*)?", str(value))
+    return int(digits[1]) if digits and int(digits[1]) < 1 << 62 else None

@@ -1,0 +1,250 @@
+"""Batches of Kineto events into integer columns. This is the hot loop of a load.
+
+Events are sorted by category once, and each column is then one comprehension. Whatever repeats (a
+name with its thread, a set of shapes) becomes one small integer by one look-up.
+"""
+
+import struct
+import zlib
+from collections import defaultdict
+from decimal import Decimal
+from itertools import count
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct, field
+
+UNKNOWN = -(1 << 63)
+_LATEST_US = 4e15  # The year 2096: a start and a duration still add up within 64 bits.
+_EXACT_US = 2.0**43  # Below this a double still tells nanoseconds apart.
+_NOTHING = Raw(b"")
+_Id = int | float | str | None
+
+
+class Args(Struct, gc=False):
+    external_id: _Id = field(default=UNKNOWN, name="External id")
+    record_id: _Id = field(default=UNKNOWN, name="Record function id")
+    scalars: Raw = field(default=_NOTHING, name="Concrete Inputs")
+    dtypes: Raw = field(default=_NOTHING, name="Input type")
+    shape: Raw = field(default=_NOTHING, name="Input Dims")
+    device: _Id = UNKNOWN
+    stream: _Id = UNKNOWN
+    correlation: _Id = UNKNOWN
+    size: _Id = field(default=UNKNOWN, name="bytes")
+    collective: _Id = field(default=None, name="Collective name")
+    elements_in: _Id = field(default=None, name="In msg nelems")
+    elements_out: _Id = field(default=None, name="Out msg nelems")
+    group_size: _Id = field(default=None, name="Group size")
+    dtype: _Id = None
+    group: _Id = field(default=None, name="Process Group Name")
+    description: _Id = field(default=None, name="Process Group Description")
+    ranks: _Id | tuple[_Id, ...] = field(default=None, name="Process Group Ranks")
+    source: _Id = field(default=None, name="Src Rank")
+    target: _Id = field(default=None, name="Dst Rank")
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str | None = None
+    name: _Id = None
+    pid: _Id = None
+    tid: _Id = None
+    ts: int | float | None = None
+    dur: float | None = None
+    args: Args | None = None
+
+
+class Call(NamedTuple):
+    """The args of a collective."""
+
+    collective: _Id
+    elements_in: _Id
+    elements_out: _Id
+    group_size: _Id
+    dtype: _Id
+    group: _Id
+    description: _Id
+    ranks: _Id | tuple[_Id, ...]
+    source: _Id
+    target: _Id
+
+
+class _Stamp(Struct, gc=False):
+    ts: Raw = _NOTHING
+
+
+GPU_KINDS = {
+    "kernel": "kernel",
+    "gpu_memcpy": "memcpy",
+    "memcpy": "memcpy",
+    "gpu_memset": "memset",
+    "memset": "memset",
+}
+HOST_KINDS = {
+    "cpu_op": "op",
+    "operator": "op",
+    "user_annotation": "annotation",
+    "cuda_runtime": "runtime",
+    "cuda_driver": "runtime",
+    "hip_runtime": "runtime",
+    "runtime": "runtime",
+    "python_function": "python",
+    "overhead": "overhead",
+}
+# Rows of a GPU that mark something and are not work, and the profiler's own span.
+_MARKERS = {"gpu_user_annotation", "cuda_sync", "cuda_event", "cuda_profiler_range", "trace"}
+_ROLE_OF_KIND = {"op": "op", "annotation": "op", "runtime": "call"}
+_NO_ARGS = Args()
+
+_decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+_decode_stamps = msgspec.json.Decoder(list[_Stamp]).decode
+_decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
+_encode_exactly = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def as_id(value: Any) -> int:
+    """An id as 64 bits: from a number, "7", "0x7" or "stream 7", else a stable hash of the text."""
+    if isinstance(value, str):
+        word = value.removeprefix("stream ").strip()
+        try:
+            value = int(word, 16) if word.lower().startswith("0x") else int(word)
+        except ValueError:
+            return UNKNOWN if word in ("", "N/A", "inf") else -2 - zlib.crc32(word.encode())
+    return UNKNOWN if value is None else (int(value) - UNKNOWN) % (1 << 64) + UNKNOWN
+
+
+class EventColumns:
+    """Collects events as columns, apart for each role: gpu, op, call (runtime) and frame."""
+
+    def __init__(self, *, python_frames: bool) -> None:
+        self.keys: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
+        self.inputs: dict[bytes, int] = defaultdict(count().__next__)
+        self.calls: dict[Call, int] = defaultdict(count().__next__)
+        self.foreign = 0
+        self._columns: dict[tuple[str, str], bytearray] = defaultdict(bytearray)
+        self._python_frames = python_frames
+        self._begun: dict[tuple[Any, Any], list[dict[str, Any]]] = defaultdict(list)
+
+    @property
+    def never_ended(self) -> int:
+        return sum(map(len, self._begun.values()))
+
+    def pop(self, role: str, name: str) -> np.ndarray:
+        """One whole column, which is then forgotten to save memory."""
+        dtype = np.int32 if name in ("key", "inputs", "call") else np.int64
+        return np.frombuffer(self._columns.pop((role, name), b""), dtype=dtype)
+
+    def add(self, events: list[Event], text: bytes) -> None:
+        """Take a batch, with the JSON text that it was decoded from."""
+        spans: dict[str | None, list[Event]] = defaultdict(list)
+        halves = False
+        for event in events:
+            if event.ph == "X":
+                spans[event.cat].append(event)
+            elif event.ph in ("B", "E"):
+                halves = True
+        for category, own in spans.items():
+            self._collect((category or "").lower(), own, events, text)
+        if halves:
+            self._join_halves(text)
+
+    def _collect(self, category: str, events: list[Event], batch: list[Event], text: bytes) -> None:
+        kind = HOST_KINDS.get(category)
+        if category in _MARKERS or (kind == "python" and not self._python_frames):
+            return
+        if kind is None and category not in GPU_KINDS:
+            self.foreign += len(events)
+            return
+        role, keys = "gpu" if kind is None else _ROLE_OF_KIND.get(kind, "frame"), self.keys
+        columns = {
+            "key": _codes([keys[category, e.name, e.pid, e.tid] for e in events]),
+            "start": _starts(events, batch, text).tobytes(),
+            "dur": _nanoseconds(_floats([e.dur for e in events])).tobytes(),
+        }
+        if role != "frame":
+            columns |= self._args(role, [e.args or _NO_ARGS for e in events])
+        for name, values in columns.items():
+            self._columns[role, name] += values
+
+    def _args(self, role: str, args: list[Args]) -> dict[str, bytes]:
+        columns = {"external_id": _ids([a.external_id for a in args])}
+        if role == "op":
+            inputs = self.inputs
+            columns["record_id"] = _ids([a.record_id for a in args])
+            columns["inputs"] = _codes(
+                [
+                    -1
+                    if a.shape is _NOTHING
+                    else inputs[b"\0".join((a.shape, a.dtypes, a.scalars))]
+                    for a in args
+                ]
+            )
+        else:
+            columns["correlation"] = _ids([a.correlation for a in args])
+        if role == "gpu":
+            columns["device"] = _ids([a.device for a in args])
+            columns["stream"] = _ids([a.stream for a in args])
+            columns["size"] = _ids([a.size for a in args])
+        if role != "call":
+            columns["call"] = _codes([self._call(a) if a.collective else -1 for a in args])
+        return columns
+
+    def _call(self, args: Args) -> int:
+        return self.calls[Call._make(getattr(args, name) for name in Call._fields)]
+
+    def _join_halves(self, text: bytes) -> None:
+        """Turn begin/end pairs, which no profiler writes itself, into complete events."""
+        whole = []
+        for event in _decode_exactly(text.decode(errors="replace")):
+            if event.get("ph") not in ("B", "E"):
+                continue
+            stack = self._begun[as_id(event.get("pid")), as_id(event.get("tid"))]
+            if event["ph"] == "B":
+                stack.append(event)
+            elif stack:
+                begin = stack.pop()
+                first, last = begin.get("ts"), event.get("ts")
+                dur = None if first is None or last is None else Decimal(last) - Decimal(first)
+                args = (begin.get("args") or {}) | (event.get("args") or {})
+                whole.append(begin | {"ph": "X", "dur": dur, "args": args})
+        if whole:
+            joined = _encode_exactly(whole[::-1])  # Of two equal events the outer comes first.
+            self.add(_decode_events(joined), joined)
+
+
+def _starts(events: list[Event], batch: list[Event], text: bytes) -> np.ndarray:
+    stamps = [e.ts for e in events]
+    nanos = _nanoseconds(_floats(stamps))
+    if nanos.max() >= _EXACT_US * 1000 and float in set(map(type, stamps)):
+        written = dict(zip(map(id, batch), _decode_stamps(text), strict=True))
+        for i in np.flatnonzero(nanos != UNKNOWN).tolist():
+            nanos[i] = round(Decimal(bytes(written[id(events[i])].ts).strip(b'"').decode()) * 1000)
+    return nanos
+
+
+def _codes(values: list[int]) -> bytes:
+    return struct.pack(f"{len(values)}i", *values)
+
+
+def _ids(values: list[Any]) -> bytes:
+    try:
+        return struct.pack(f"{len(values)}q", *values)
+    except struct.error:
+        return struct.pack(f"{len(values)}q", *map(as_id, values))
+
+
+def _floats(values: list[Any]) -> np.ndarray:
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}d", *values))
+    except struct.error:
+        return np.array([v if v is not None and abs(v) < 1e300 else np.nan for v in values], float)
+
+
+def _nanoseconds(micros: np.ndarray) -> np.ndarray:
+    """Whole and fractional microseconds apart, since their product with 1000 is not exact."""
+    sound = np.abs(micros) < _LATEST_US
+    if not sound.all():
+        return np.where(sound, _nanoseconds(np.where(sound, micros, 0.0)), UNKNOWN)
+    whole = np.floor(micros)
+    return whole.astype(np.int64) * 1000 + np.rint((micros - whole) * 1000).astype(np.int64)

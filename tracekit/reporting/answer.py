@@ -1,0 +1,71 @@
+"""The opening of a report and of `tracekit summary`: step time, where it goes, and problems."""
+
+import pandas as pd
+
+from tracekit.analysis.gpu_time import BUCKET_NAMES
+from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.step_time import step_stats
+from tracekit.analysis.typical import Scope, scopes
+from tracekit.problems import digest
+from tracekit.reporting.content import Chapter, Share
+from tracekit.run import Run
+from tracekit.text import milliseconds as ms
+from tracekit.text import plural
+
+
+def opening(run: Run) -> Chapter:
+    typical = scopes(run)
+    return Chapter(
+        title=run.name,
+        facts=run._facts(),
+        simulated=run.simulated,
+        answer=[*_step_time(run), *_communication(typical), *_largest(run)],
+        shares=[_share(scope) for scope in typical],
+        problems=digest(run._problems),
+    )
+
+
+def _step_time(run: Run) -> list[str]:
+    stats = step_stats(run)
+    sentences = []
+    for row in stats[stats["metric"] == "step_ms"].to_dict("records"):
+        if not row["count"]:
+            sentences.append(f"No step time: {row['note']}.")
+            continue
+        kind = "" if pd.isna(row["phase"]) else f"{row['phase']} "
+        basis = plural(row["count"], f"{row['source']} step")
+        if row["count"] > 1:
+            basis = f"mean of {basis}; median {ms(row['median'])}, p95 {ms(row['p95'])}"
+        caveat = "" if pd.isna(row["note"]) else f" Note: {row['note']}."
+        sentences.append(f"A {kind}step takes {ms(row['mean'])} ({basis}).{caveat}")
+    return sentences
+
+
+def _share(scope: Scope) -> Share:
+    what = f"a profiled {scope.unit}" if scope.per_step else "the whole trace"
+    parts = {name: scope.mean(column) for column, name in BUCKET_NAMES.items()}
+    return Share(f"GPU time in {what}: {ms(scope.span_ms)}, mean per GPU", parts)
+
+
+def _communication(typical: list[Scope]) -> list[str]:
+    if not typical:
+        return []
+    scope = typical[0]
+    total, exposed = scope.mean("comm_ms"), scope.mean("exposed_comm_ms")
+    if not total:
+        return ["No communication ran on the GPU, so there is no overlap to give."]
+    per = f"a {scope.unit}" if scope.per_step else "over the whole trace"
+    return [
+        f"Communication runs for {ms(total)} {per}; compute hides "
+        f"{100 * (1 - exposed / total):.0f}% of it, and {ms(exposed)} is exposed."
+    ]
+
+
+def _largest(run: Run) -> list[str]:
+    table = kernel_breakdown(run, by="category").dropna(subset="pct")
+    shares = [
+        f"{name} {pct:.0f}%" for name, pct in zip(table["category"], table["pct"], strict=True)
+    ]
+    other = table["pct"][3:][table["category"] == "other"].sum()
+    unknown = f" {other:.1f}% has no category." if other >= 1 else ""
+    return [f"Most GPU work is {', '.join(shares[:3])}.{unknown}"] if shares else []

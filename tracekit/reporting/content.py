@@ -1,0 +1,60 @@
+"""What a report is made of, whichever form it is written in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from tracekit.problems import Digest
+
+
+@dataclass
+class Table:
+    """`key` names its sheet or CSV file. `reading` says how to read it."""
+
+    key: str
+    title: str
+    frame: pd.DataFrame
+    reading: str
+    folded: bool = True
+
+
+@dataclass
+class Chart:
+    """Drawn only by the outputs that have charts."""
+
+    draw: Callable[[], Any]
+    reading: str
+
+
+@dataclass
+class Section:
+    title: str
+    items: list[Table | Chart | str]
+
+
+@dataclass
+class Share:
+    """One bar of the answer: where a typical step goes, in milliseconds by part."""
+
+    caption: str
+    parts: dict[str, float]
+
+
+@dataclass
+class Chapter:
+    """One run, or one comparison. It opens with the answer."""
+
+    title: str
+    facts: dict[str, str]
+    simulated: bool = False
+    answer: list[str] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
+    problems: list[Digest] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+
+    @property
+    def tables(self) -> list[Table]:
+        items = (item for section in self.sections for item in section.items)
+        return [item for item in items if isinstance(item, Table)]

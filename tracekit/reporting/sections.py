@@ -1,0 +1,129 @@
+"""The sections of a run's report. Each pairs an analysis with its plot, as a notebook does."""
+
+from collections.abc import Callable
+from functools import partial
+
+import tracekit.plot as plot
+from tracekit.analysis.gpu_time import gpu_time
+from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.step_time import step_stats, step_times
+from tracekit.reporting.answer import opening
+from tracekit.reporting.content import Chapter, Chart, Section, Table
+from tracekit.run import Run
+
+Items = list[Table | Chart | str]
+
+
+def chapter(run: Run) -> Chapter:
+    result = opening(run)
+    built = (Section(title, build(run)) for title, build in SECTIONS.items())
+    result.sections = [section for section in built if section.items]
+    return result
+
+
+def _step_time(run: Run) -> Items:
+    times = step_times(run)
+    if times.empty:
+        return []
+    return [
+        Chart(
+            partial(plot.step_times, times),
+            "A profiled step ends when its host range and the GPU work that it launched have both "
+            "ended, and is averaged over ranks.",
+        ),
+        Table(
+            "step_stats",
+            "Statistics",
+            step_stats(run),
+            "Over the steps that are not excluded.",
+            folded=False,
+        ),
+        Table("step_times", "Every step", times, "An excluded step says why it is left out."),
+    ]
+
+
+def _gpu_time(run: Run) -> Items:
+    by_rank, by_step = gpu_time(run), gpu_time(run, by="step")
+    if by_rank.empty:
+        return []
+    items: Items = [
+        Chart(
+            partial(plot.gpu_time, by_rank),
+            "Each instant from a GPU's first work to its last counts once: as compute if any "
+            "runs, else as exposed communication, else as exposed copies and fills, else as idle.",
+        ),
+        Table(
+            "gpu_time",
+            "GPU time by rank",
+            by_rank,
+            "The four parts add up to the span. Overlap is the share of communication that "
+            "compute hides.",
+        ),
+    ]
+    if len(by_step):
+        items += [
+            Chart(partial(plot.gpu_time, by_step), "The same parts, clipped to each step."),
+            Table("gpu_time_by_step", "GPU time by step", by_step, "Each row adds up to its step."),
+        ]
+    return items
+
+
+def _kernels(run: Run) -> Items:
+    categories = kernel_breakdown(run, by="category")
+    if categories.empty:
+        return []
+    names, ops = kernel_breakdown(run), kernel_breakdown(run, by="op")
+    summed = "Durations are summed over streams and ranks, so they can exceed the elapsed time."
+    items: Items = [
+        Chart(partial(plot.kernel_breakdown, categories), f"What the work is for. {summed}"),
+        Table("categories", "Categories", categories, summed),
+        Chart(partial(plot.kernel_breakdown, names), "The kernels that take the most time."),
+        Table("kernels", "Kernels", names, "A row per kernel name. Hover a name to see more."),
+    ]
+    if ops["op"].notna().any():
+        reading = (
+            "Work counts for the innermost op around its launch. Graph replays and work from "
+            "before the capture have none."
+        )
+        items += [
+            Chart(partial(plot.kernel_breakdown, ops, 15), reading),
+            Table("operations", "Operations", ops, reading),
+        ]
+    return items
+
+
+def _timeline(run: Run) -> Items:
+    ranks = gpu_time(run)["rank"]
+    if ranks.empty:
+        return []
+    steps = run.steps
+    steps = steps[(steps["rank"] == ranks[0]) & steps["complete"]].sort_values("dur_ns")
+    step = int(steps["step"].iloc[len(steps) // 2]) if len(steps) else None
+    return [
+        Chart(
+            partial(plot.timeline, run, int(ranks[0]), step),
+            f"{'The whole trace' if step is None else 'A step of median length'}, a lane per "
+            "stream. White is idle. Exposed communication, if any, has the last lane. Drag to "
+            "zoom.",
+        )
+    ]
+
+
+def _inputs(run: Run) -> Items:
+    problems = Table(
+        "problems",
+        "Problems",
+        run.problems,
+        "Whatever was repaired, skipped, guessed or missing. An error means that data was lost.",
+    )
+    files = Table("files", "Files", run.files, "The files that the figures come from.")
+    return [table for table in (problems, files) if len(table.frame)]
+
+
+SECTIONS: dict[str, Callable[[Run], Items]] = {
+    "Step time": _step_time,
+    "GPU time": _gpu_time,
+    "Kernels": _kernels,
+    "Timeline": _timeline,
+    "Inputs": _inputs,
+}

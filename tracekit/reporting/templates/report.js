@@ -1,0 +1,27 @@
+for (const chart of document.querySelectorAll(".chart")) {
+  const figure = JSON.parse(chart.nextElementSibling.textContent);
+  Plotly.newPlot(chart, figure.data, figure.layout, {
+    responsive: true,
+    displaylogo: false,
+    modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
+  });
+}
+
+for (const heading of document.querySelectorAll("th")) {
+  heading.addEventListener("click", () => {
+    const numeric = heading.classList.contains("number");
+    const was = heading.getAttribute("aria-sort");
+    const descending = was ? was === "ascending" : numeric;
+    for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
+    heading.setAttribute("aria-sort", descending ? "descending" : "ascending");
+    const body = heading.closest("table").tBodies[0];
+    const rows = [...body.rows].sort((rowA, rowB) => {
+      const a = rowA.cells[heading.cellIndex], b = rowB.cells[heading.cellIndex];
+      // An unknown number goes last, whichever the direction.
+      if (numeric && !(a.dataset.v && b.dataset.v)) return !a.dataset.v - !b.dataset.v;
+      const order = numeric ? a.dataset.v - b.dataset.v : a.textContent.localeCompare(b.textContent);
+      return descending ? -order : order;
+    });
+    body.append(...rows);
+  });
+}

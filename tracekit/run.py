@@ -1,0 +1,134 @@
+"""A run: one job with one set of ranks, as tidy tables."""
+
+import html
+from collections.abc import Iterator
+from copy import deepcopy
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any
+
+import pandas as pd
+
+from tracekit import schema
+from tracekit.hardware import Device
+from tracekit.parts import Part
+from tracekit.problems import Problem, digest, problem_table
+from tracekit.ranks import spell
+from tracekit.text import plural, printable
+from tracekit.traces import Traces, shifted
+
+_STEPS = attrgetter("steps")
+
+
+class Run:
+    """What `tk.load` returns. Each table is a new DataFrame: changing it does not change the run.
+
+    Members that start with an underscore are for tracekit's own analyses.
+    """
+
+    def __init__(
+        self, name: str, traces: Traces, files: pd.DataFrame, problems: list[Problem]
+    ) -> None:
+        self.name = name
+        self._traces, self._files, self._problems = traces, files, problems
+        self._config: dict[str, Any] = {}
+        self._gathered: dict[str, pd.DataFrame] = {}
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that have a trace."""
+        return list(self._traces.parts)
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the files say that they are simulated, and so no hardware result."""
+        return any(problem.code == "simulated" for problem in self._problems)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return deepcopy(self._config)
+
+    @property
+    def files(self) -> pd.DataFrame:
+        return self._files.copy()
+
+    @property
+    def problems(self) -> pd.DataFrame:
+        return problem_table(self._problems)
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        return self._label(self._traces.table(_STEPS))
+
+    @property
+    def gpu_events(self) -> pd.DataFrame:
+        return self._gather("gpu", "launch_row", "op_row")
+
+    @property
+    def host_events(self) -> pd.DataFrame:
+        return self._gather("host_events", "parent")
+
+    def _gather(self, table: str, *host_rows: str) -> pd.DataFrame:
+        """All ranks of a table. The `host_rows` columns come to point into `host_events`."""
+        if table not in self._gathered:
+            sizes = (
+                sum(part.info.rows.get("host", 0) for part in parts)
+                for parts in self._traces.parts.values()
+            )
+            frames = zip(
+                self._traces.map(attrgetter(table)), accumulate(sizes, initial=0), strict=False
+            )
+            self._gathered[table] = schema.concat(
+                [shifted(frame, dict.fromkeys(host_rows, offset)) for frame, offset in frames]
+            )
+        return self._label(self._gathered[table].copy())
+
+    def _label(self, frame: pd.DataFrame, **facts: Any) -> pd.DataFrame:
+        """Mark a result with its run, so that a plot of it can say whose it is."""
+        frame.attrs = {"run": self.name, "simulated": self.simulated, **facts}
+        return frame
+
+    def _parts(self) -> Iterator[Part]:
+        return (part for parts in self._traces.parts.values() for part in parts)
+
+    def _rows(self, table: str) -> int:
+        return sum(part.info.rows.get(table, 0) for part in self._parts())
+
+    def _devices(self) -> list[Device]:
+        return list(dict.fromkeys(d for part in self._parts() for d in part.info.devices))
+
+    def _facts(self) -> dict[str, str]:
+        """The run in a few lines."""
+        steps, files = self.steps, self._files.drop_duplicates("path")
+        formats = files["format"].value_counts()
+        names = dict.fromkeys(device.name or "unnamed GPU" for device in self._devices())
+        return {
+            "Hardware": ", ".join(names) or "unknown",
+            "Ranks": spell(self.ranks) or "none traced",
+            "Profiled steps": spell(steps["step"].tolist()) or "none",
+            "Events": f"{self._rows('gpu'):,} GPU, {self._rows('host'):,} host",
+            "Files": ", ".join(f"{count} {name}" for name, count in formats.items())
+            + f" ({files['bytes'].sum() / 1e6:,.1f} MB)",
+        }
+
+    def _title(self) -> str:
+        return self.name + (" (simulated)" if self.simulated else "")
+
+    def __repr__(self) -> str:
+        lines = [f"Run {self._title()}"]
+        lines += [f"  {key + ':':<16}{value}" for key, value in self._facts().items()]
+        problems = digest(self._problems)
+        lines.append(f"  {'Problems:':<16}{plural(len(problems), 'kind') if problems else 'none'}")
+        lines += [f"    {row.severity}: {row.sentence}" for row in problems]
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        rows = [*self._facts().items()]
+        rows += [(row.severity, row.sentence) for row in digest(self._problems)]
+        cell = 'style="text-align:left;vertical-align:top"'
+        body = "".join(
+            f"<tr><th {cell}>{key}</th><td {cell}>{html.escape(value)}</td></tr>"
+            for key, value in rows
+        )
+        title = html.escape(self._title())
+        return f'<div class="tex2jax_ignore"><b>Run {title}</b><table>{body}</table></div>'

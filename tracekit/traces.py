@@ -1,0 +1,132 @@
+"""A run's ranks, one at a time. Analyses reduce each rank and gather only the results."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from tracekit import intervals, link, schema
+from tracekit.classify import Rule, categorize
+from tracekit.errors import TracekitError
+from tracekit.parts import Part
+from tracekit.ranks import spell
+from tracekit.readers.base import TABLES
+
+T = TypeVar("T")
+Numbers = int | Iterable[int] | None
+
+
+def numbers(wanted: Numbers, noun: str) -> tuple[int, ...] | None:
+    """A `ranks=` or `steps=` argument as a sorted tuple; None is all."""
+    if wanted is None:
+        return None
+    listed = list(wanted) if isinstance(wanted, Iterable) else [wanted]
+    if not listed:
+        raise TracekitError(f"The list of {noun}s is empty. Give None for all {noun}s.")
+    if not all(isinstance(n, int | np.integer) and not isinstance(n, bool) for n in listed):
+        raise TracekitError(f"{noun.title()}s must be whole numbers, not {wanted!r}.")
+    return tuple(sorted(set(map(int, listed))))
+
+
+def choose(wanted: Numbers, present: Iterable[int], noun: str) -> tuple[int, ...] | None:
+    """Like `numbers`, and each must be present."""
+    chosen, present = numbers(wanted, noun), set(present)
+    if chosen and (absent := set(chosen) - present):
+        has = f"{noun}s {spell(present)}" if present else f"no {noun}s"
+        raise TracekitError(f"There is no {noun} {spell(absent)}: the run has {has}.")
+    return chosen
+
+
+class RankTrace:
+    """One rank's tables, each built when first asked for. Treat them as read-only."""
+
+    def __init__(self, rank: int, parts: Sequence[Part], rules: tuple[Rule, ...]) -> None:
+        self.rank, self.parts, self._rules = rank, parts, rules
+
+    @property
+    def truncated(self) -> bool:
+        return any(part.info.truncated for part in self.parts)
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        steps = self._joined("steps")
+        return self._with_rank(schema.STEPS, steps)
+
+    @cached_property
+    def gpu(self) -> pd.DataFrame:
+        """`launch_row` and `op_row` are rows of `host`."""
+        gpu = self._joined("gpu")
+        return self._with_rank(schema.GPU_EVENTS, gpu.join(categorize(gpu, self._rules)))
+
+    @cached_property
+    def host(self) -> pd.DataFrame:
+        """Without `rank`, `parent` and `step`, which few analyses need."""
+        return self._joined("host")
+
+    @property
+    def host_events(self) -> pd.DataFrame:
+        steps = self.steps
+        start = steps["host_start_ns"].to_numpy()
+        end = start + steps["host_dur_ns"].to_numpy()
+        step = intervals.locate(start, end, self.host["start_ns"].to_numpy())
+        parent = link.parents(self.host)
+        host = self.host.assign(
+            parent=schema.integers(parent, parent >= 0), step=schema.take(steps["step"], step)
+        )
+        return self._with_rank(schema.HOST_EVENTS, host)
+
+    def _with_rank(self, table: schema.Table, frame: pd.DataFrame) -> pd.DataFrame:
+        return table.build({**dict(frame.items()), "rank": np.full(len(frame), self.rank)})
+
+    def _joined(self, name: str) -> pd.DataFrame:
+        """A table over all profiling windows, whose rows and steps are numbered on."""
+        frames, host_rows, next_step = [], 0, 0
+        for part in self.parts:
+            if not part.has(name):
+                continue
+            first, last = part.info.step_range or (0, part.info.rows.get("steps", 0) - 1)
+            shift = max(next_step - first, 0)
+            offsets = {"launch_row": host_rows, "op_row": host_rows, "step": shift}
+            frames.append(shifted(part.table(name), offsets))
+            host_rows += part.info.rows.get("host", 0)
+            next_step = last + shift + 1
+        return schema.concat(frames or [TABLES[name].empty()])
+
+
+def shifted(frame: pd.DataFrame, offsets: dict[str, int]) -> pd.DataFrame:
+    moved = {name: frame[name] + by for name, by in offsets.items() if by and name in frame}
+    return frame.assign(**moved) if moved else frame
+
+
+class Traces:
+    """Applies functions to ranks."""
+
+    def __init__(self, parts: dict[int, list[Part]], rules: tuple[Rule, ...]) -> None:
+        self.parts, self._rules = parts, rules
+        self._reduced: dict[Hashable, Any] = {}
+
+    def select(self, ranks: Numbers) -> Sequence[int]:
+        return choose(ranks, self.parts, "rank") or list(self.parts)
+
+    def map(self, function: Callable[..., T], *args: Hashable, ranks: Numbers = None) -> list[T]:
+        """`function(trace, *args)` for each rank. With no rank at all, for an empty one."""
+        return [function(self._trace(rank), *args) for rank in self.select(ranks) or [0]]
+
+    def reduce(self, function: Callable[..., T], *args: Hashable, ranks: Numbers = None) -> list[T]:
+        """Like `map` for small results, which are remembered. Do not change them."""
+        keys = [(function, args, rank) for rank in self.select(ranks) or [0]]
+        for key in keys:
+            if key not in self._reduced:
+                self._reduced[key] = function(self._trace(key[2]), *args)
+        return [self._reduced[key] for key in keys]
+
+    def table(
+        self, function: Callable[..., pd.DataFrame], *args: Hashable, ranks: Numbers = None
+    ) -> pd.DataFrame:
+        """The results of `reduce`, as one new frame."""
+        return schema.concat(self.reduce(function, *args, ranks=ranks)).copy()
+
+    def _trace(self, rank: int) -> RankTrace:
+        return RankTrace(rank, self.parts.get(rank, []), self._rules)
