@@ -1,0 +1,69 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import tracekit as tk
+
+ROOT = Path(__file__).resolve().parent.parent
+SAMPLES = ROOT / "sample_data"
+CORPUS = Path(os.environ.get("TRACEKIT_CORPUS", ROOT.parent / "shared" / "corpus"))
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def needs(present, what):
+    """Skip without something that a laptop may lack, but never in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    needs(CORPUS.is_dir(), "the corpus of real files (set TRACEKIT_CORPUS)")
+    return CORPUS
+
+
+@pytest.fixture(scope="session")
+def h100(corpus):
+    return tk.load(corpus / "kineto" / "h100-8rank")
+
+
+@pytest.fixture(scope="session")
+def gb200():
+    return tk.load(SAMPLES / "gb200")
+
+
+@pytest.fixture(scope="session")
+def mi300x():
+    return tk.load(SAMPLES / "mi300x")
+
+
+@pytest.fixture
+def page():
+    """A Chromium page that fails the test on a console error or a request beyond this machine."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    needs(chromium, "Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    def watch(route):
+        if route.request.url.startswith(("file:", "http://127.0.0.1:")):
+            route.continue_()
+        else:
+            page.faults.append(f"request for {route.request.url}")
+            route.abort()
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page.faults = []
+        page.route("**/*", watch)
+        page.on("console", lambda line: line.type == "error" and page.faults.append(line.text))
+        page.on("pageerror", lambda error: page.faults.append(str(error)))
+        yield page
+        browser.close()
+    assert page.faults == []

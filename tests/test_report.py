@@ -1,0 +1,90 @@
+"""Plots, the HTML report and the command."""
+
+import build
+import numpy as np
+import pandas as pd
+import pytest
+from build import kernel
+from conftest import SAMPLES
+
+import tracekit as tk
+from tracekit import cli
+from tracekit.analysis import timeline
+from tracekit.classify import CATEGORIES
+from tracekit.plot.style import COLOURS
+
+
+def command(capsys, *args):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(list(map(str, args)))
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_each_category_has_its_own_colour_everywhere(gb200):
+    assert len({COLOURS[name] for name in CATEGORIES}) == len(CATEGORIES)
+    figures = [tk.plot.timeline(gb200, step=46), tk.plot.kernel_breakdown(tk.kernel_breakdown(gb200))]
+    for figure in [*figures, tk.plot.gpu_time(tk.gpu_time(gb200))]:
+        assert len(figure.data) > 3
+        assert all(trace.marker.color == COLOURS[trace.name] for trace in figure.data)
+        assert "SIMULATED" in figure.layout.title.subtitle.text
+
+
+def test_the_timeline_marks_exposed_communication(gb200):
+    (exposed,) = [t for t in tk.plot.timeline(gb200, 3, 47).data if t.name == timeline.EXPOSED]
+    assert sum(exposed.x) == pytest.approx(tk.gpu_time(gb200, ranks=3, steps=47)["exposed_comm_ms"][0])
+
+
+def test_a_crowded_timeline_is_binned_and_keeps_its_busy_time(tmp_path):
+    run = build.load(tmp_path, [kernel(1 + 3 * i, 3 + 3 * i) for i in range(20_000)])
+    figure = tk.plot.timeline(run)
+    assert len(figure.data[0].x) <= timeline.MAX_BARS
+    assert sum(figure.data[0].x) == pytest.approx(40)
+    assert "merged" in figure.layout.title.subtitle.text
+    assert len(tk.plot.timeline(run, window_ms=(0, 0.03)).data[0].x) == 10
+
+
+def test_many_ranks_are_drawn_as_spreads(gb200):
+    table = pd.concat([tk.gpu_time(gb200)] * 64).assign(rank=np.arange(512))
+    assert [trace.type for trace in tk.plot.gpu_time(table).data] == ["box"] * 4
+
+
+def test_a_plot_of_the_wrong_thing_says_what_it_takes(gb200):
+    with pytest.raises(tk.TracekitError, match=r"tk\.gpu_time\(run\)"):
+        tk.plot.gpu_time(gb200)
+
+
+def test_the_report_draws_offline_and_sorts(h100, page, tmp_path):
+    path = tk.report(h100, tmp_path / "report.html")
+    assert path.stat().st_size < 10e6
+    page.goto(path.as_uri())
+    assert "42.06 ms" in page.inner_text(".answer")
+    charts = page.locator(".chart").all()
+    assert len(charts) >= 7
+    for chart in charts:
+        chart.locator(".trace, .hm").first.wait_for(state="attached")
+    table = page.locator("details", has=page.locator("summary", has_text="GPU time by rank"))
+    table.locator("summary").click()
+    table.get_by_role("button", name="idle_ms").click()
+    assert table.locator("tbody td").first.inner_text() == "1"
+
+
+def test_summary_and_report_commands(capsys, tmp_path):
+    code, out, err = command(capsys, "summary", SAMPLES / "mi300x", "--ranks", "0-1,4")
+    assert (code, err) == (0, "")
+    assert all(text in out for text in ("SIMULATED", "0-1, 4", "exposed communication"))
+    assert command(capsys, "report", SAMPLES / "gb200", "-o", tmp_path / "r.html")[0] == 0
+    assert "not hardware results" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_the_command_fails_in_one_line(capsys, tmp_path):
+    code, out, err = command(capsys, "summary", tmp_path / "absent")
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert "absent: no such file" in err
+
+
+def test_outputs_never_replace_inputs_or_leave_scraps(tmp_path):
+    run = build.load(tmp_path, kernel(1, 2))
+    for path, message in [("trace.json", "own files"), ("trace.json/x", "cannot write"), ("", "not a file")]:
+        with pytest.raises(tk.TracekitError, match=message):
+            tk.report(run, tmp_path / path)
+    assert [path.name for path in tmp_path.iterdir()] == ["trace.json"]
