@@ -93,3 +93,43 @@ def micros(column):
 def assert_same_tables(a, b):
     for table in ("gpu_events", "host_events", "steps"):
         pd.testing.assert_frame_equal(getattr(a, table), getattr(b, table))
+
+
+def event_file(path, series, began=1000.0, texts=None, restart_at=None):
+    """A TensorBoard file from {tag: {step: value}}, written at a second a step."""
+    from tensorboard.compat.proto import event_pb2, summary_pb2
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events = [event_pb2.Event(wall_time=began, file_version="brain.Event:2")]
+    if restart_at is not None:
+        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        events.append(event_pb2.Event(wall_time=began, step=restart_at, session_log=start))
+    for key, value in (texts or {}).items():
+        events.append(event_pb2.Event(summary=text_pb(f"{key}/text_summary", str(value))))
+    for number, tag, value in sorted(
+        (s, t, v) for t, own in series.items() for s, v in own.items()
+    ):
+        summary = summary_pb2.Summary(value=[{"tag": tag, "simple_value": value}])
+        events.append(event_pb2.Event(wall_time=began + number, step=number, summary=summary))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for record in events:
+            RecordWriter(file).write(record.SerializeToString())
+    return path
+
+
+def text_file(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def megatron_log(times_ms, prefix="", **arguments):
+    lines = [f"  {key} ........ {value}" for key, value in arguments.items()]
+    lines += [
+        f" iteration {n:8d}/     100 | consumed samples: {8 * n} | elapsed time per iteration "
+        f"(ms): {ms} | global batch size:     8 | lm loss: 7.5E+00 |"
+        for n, ms in times_ms.items()
+    ]
+    return "".join(f"{prefix}{line}\n" for line in lines)

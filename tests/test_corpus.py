@@ -13,7 +13,7 @@ EXPECTED = json.loads(_ANSWERS.read_text()) if _ANSWERS.exists() else {"no corpu
 PARTS = ["compute_ms", "exposed_comm_ms", "exposed_memory_ms", "idle_ms"]
 
 
-@pytest.mark.parametrize("name", [name for name in EXPECTED if not name.startswith("nsys")])
+@pytest.mark.parametrize("name", EXPECTED)
 def test_counts_and_times(corpus, name):
     run, expected = tk.load(corpus / name), EXPECTED[name]
     events, times = run.gpu_events, tk.gpu_time(run)

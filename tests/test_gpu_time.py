@@ -19,7 +19,11 @@ def run(tmp_path):
     return build.load(
         tmp_path,
         [step(1, 1, 8), op("aten::mm", 2, 5), launched(2, 10, 30), launched(3.5, 25, 40)],
-        [step(2, 8, 20), launched(9, 30, 60, NCCL, stream=8), launched(11, 50, 70, stream=9, **COPY)],
+        [
+            step(2, 8, 20),
+            launched(9, 30, 60, NCCL, stream=8),
+            launched(11, 50, 70, stream=9, **COPY),
+        ],
         launched(13, 90, 100),
     )
 
@@ -53,7 +57,9 @@ def test_overlap_is_unknown_with_no_communication_and_gpus_are_apart(tmp_path):
 
 
 def test_user_rules_come_first(tmp_path):
-    run = build.load(tmp_path, kernel(1, 2), rules=[tk.Rule("communication", name="nvjet", label="mine")])
+    run = build.load(
+        tmp_path, kernel(1, 2), rules=[tk.Rule("communication", name="nvjet", label="mine")]
+    )
     assert tk.gpu_time(run)["comm_ms"][0] == 0.001
     assert tk.kernel_breakdown(run, by="rule")["rule"].tolist() == ["mine"]
 

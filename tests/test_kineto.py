@@ -32,7 +32,10 @@ def with_events(change):
 
 
 def as_strings(value):
-    return {k: as_strings(v) if k == "args" else v if type(v) is list else str(v) for k, v in value.items()}
+    return {
+        k: as_strings(v) if k == "args" else v if type(v) is list else str(v)
+        for k, v in value.items()
+    }
 
 
 def as_pairs(events):
@@ -129,7 +132,10 @@ def test_the_2021_format(tmp_path):
         event("Memcpy", "Memcpy HtoD", 50, 60, pid=0, tid="stream 8", bytes=64),
     )
     columns = run.gpu_events[["kind", "stream", "op", "step", "bytes"]].itertuples(index=False)
-    assert list(map(values, columns)) == [["kernel", 7, "aten::mm", 5, None], ["memcpy", 8, None, 5, 64]]
+    assert list(map(values, columns)) == [
+        ["kernel", 7, "aten::mm", 5, None],
+        ["memcpy", 8, None, 5, 64],
+    ]
 
 
 def test_rocm_ids_are_opaque_and_its_copies_are_memory(tmp_path):

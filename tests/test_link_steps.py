@@ -79,7 +79,9 @@ def test_steps_follow_the_gpu_when_the_host_runs_ahead(tmp_path):
 
 
 def test_steps_never_cover_the_gap_between_captures(tmp_path):
-    events = [[step(n, t, t + 10), launched(t + 1, t + 2, t + 9)] for n, t in [(1, 1), (2, 12), (9, 500)]]
+    events = [
+        [step(n, t, t + 10), launched(t + 1, t + 2, t + 9)] for n, t in [(1, 1), (2, 12), (9, 500)]
+    ]
     assert micros(build.load(tmp_path, events).steps["dur_ns"]) == [10, 11, 10]
 
 
@@ -101,14 +103,20 @@ def test_launches_need_no_work_in_a_graph_capture_or_when_rccl_lost_their_ids(tm
     run = build.load(
         tmp_path,
         [step(1, 1, 50), launched(2, 3, 40)],
-        [launch(4, 1, "cudaStreamBeginCapture"), launch(6, 2), launch(8, 3, "cudaStreamEndCapture")],
+        [
+            launch(4, 1, "cudaStreamBeginCapture"),
+            launch(6, 2),
+            launch(8, 3, "cudaStreamEndCapture"),
+        ],
         [launch(10, 4, "hipExtLaunchKernel"), kernel(20, 30, build.NCCL, stream=3, correlation=0)],
     )
     assert run.steps["complete"].tolist() == [True]
 
 
 def test_a_kernel_before_its_launch_keeps_its_step(tmp_path):
-    run = build.load(tmp_path, step(1, 1, 10), launched(2, 3, 4), step(2, 10, 20), launched(11, 9, 12))
+    run = build.load(
+        tmp_path, step(1, 1, 10), launched(2, 3, 4), step(2, 10, 20), launched(11, 9, 12)
+    )
     assert values(run.gpu_events["step"]) == [1, 2]
     assert codes(run)["clock_skew"] == 1
 
@@ -116,7 +124,11 @@ def test_a_kernel_before_its_launch_keeps_its_step(tmp_path):
 def serving(start, context, generation):
     name = f"execute_context_{context}({9 * context})_generation_{generation}({generation})"
     inner = annotation("step[DECODE bs=4]", start + 1, start + 500)
-    return [annotation(name, start, start + 1000), inner, launched(start + 2, start + 9, start + 990)]
+    return [
+        annotation(name, start, start + 1000),
+        inner,
+        launched(start + 2, start + 9, start + 990),
+    ]
 
 
 def test_a_server_has_phases_and_pauses(tmp_path):
@@ -129,11 +141,17 @@ def test_a_server_has_phases_and_pauses(tmp_path):
     # The request in step 2 was waiting, so that gap is a stall. Before step 3 there was none.
     assert micros(run.steps["dur_ns"]) == [1000, 1100, 48_899, 1000]
     assert codes(run)["server_pause"] == 1
-    assert tk.step_stats(run)[["phase", "count"]].to_numpy().tolist() == [["decode", 2], ["prefill", 2]]
+    assert tk.step_stats(run)[["phase", "count"]].to_numpy().tolist() == [
+        ["decode", 2],
+        ["prefill", 2],
+    ]
 
 
 def test_with_no_markers_there_are_no_steps_until_the_user_names_them(tmp_path):
-    events = [[annotation(f"iter {n}", 10 * n, 10 * n + 9), launched(10 * n + 1, 10 * n + 2, 10 * n + 5)] for n in (4, 5)]
+    events = [
+        [annotation(f"iter {n}", 10 * n, 10 * n + 9), launched(10 * n + 1, 10 * n + 2, 10 * n + 5)]
+        for n in (4, 5)
+    ]
     run = build.load(tmp_path, events)
     assert run.steps.empty
     assert "'iter N'" in run.problems.set_index("code").loc["no_steps", "message"]

@@ -33,7 +33,9 @@ def test_metadata_beats_the_name(tmp_path):
 
 
 def test_two_files_never_silently_share_a_rank(tmp_path):
-    nameless = [write(tmp_path / f"{name}.json", kernel(1, end)) for name, end in [("a", 5), ("b", 6)]]
+    nameless = [
+        write(tmp_path / f"{name}.json", kernel(1, end)) for name, end in [("a", 5), ("b", 6)]
+    ]
     run = tk.load(nameless)
     assert (run.ranks, codes(run)["rank_guessed"]) == ([0, 1], 2)
     same = [write(path, kernel(1, 5 + i), rank=0) for i, path in enumerate(nameless)]
@@ -50,7 +52,9 @@ def test_replicas_that_all_say_rank_0_are_told_apart_by_name(tmp_path):
 
 def test_choosing_ranks(tmp_path):
     for rank in (0, 1, 3):
-        write(tmp_path / f"{rank}.json", kernel(1, 2), distributedInfo={"rank": rank, "world_size": 5})
+        write(
+            tmp_path / f"{rank}.json", kernel(1, 2), distributedInfo={"rank": rank, "world_size": 5}
+        )
     assert codes(tk.load(tmp_path))["missing_ranks"] == 2
     assert tk.load(tmp_path, ranks=[3, 0]).ranks == [0, 3]
     assert tk.load(tmp_path / "*.json").ranks == [0, 1, 3]
@@ -85,7 +89,9 @@ def test_an_empty_folder(tmp_path):
 def test_a_cpu_only_trace_has_empty_gpu_tables(tmp_path):
     run = build.load(tmp_path, step(1, 1, 9))
     assert list(run.gpu_events) == list(schema.GPU_EVENTS.columns)
-    assert all(table.empty for table in (run.gpu_events, tk.gpu_time(run), tk.kernel_breakdown(run)))
+    assert all(
+        table.empty for table in (run.gpu_events, tk.gpu_time(run), tk.kernel_breakdown(run))
+    )
     assert "no_gpu_events" in codes(run)
     assert tk.step_stats(run)["mean"][0] == 0.008
 

@@ -22,7 +22,10 @@ def command(capsys, *args):
 
 def test_each_category_has_its_own_colour_everywhere(gb200):
     assert len({COLOURS[name] for name in CATEGORIES}) == len(CATEGORIES)
-    figures = [tk.plot.timeline(gb200, step=46), tk.plot.kernel_breakdown(tk.kernel_breakdown(gb200))]
+    figures = [
+        tk.plot.timeline(gb200, step=46),
+        tk.plot.kernel_breakdown(tk.kernel_breakdown(gb200)),
+    ]
     for figure in [*figures, tk.plot.gpu_time(tk.gpu_time(gb200))]:
         assert len(figure.data) > 3
         assert all(trace.marker.color == COLOURS[trace.name] for trace in figure.data)
@@ -31,7 +34,9 @@ def test_each_category_has_its_own_colour_everywhere(gb200):
 
 def test_the_timeline_marks_exposed_communication(gb200):
     (exposed,) = [t for t in tk.plot.timeline(gb200, 3, 47).data if t.name == timeline.EXPOSED]
-    assert sum(exposed.x) == pytest.approx(tk.gpu_time(gb200, ranks=3, steps=47)["exposed_comm_ms"][0])
+    assert sum(exposed.x) == pytest.approx(
+        tk.gpu_time(gb200, ranks=3, steps=47)["exposed_comm_ms"][0]
+    )
 
 
 def test_a_crowded_timeline_is_binned_and_keeps_its_busy_time(tmp_path):
@@ -84,7 +89,11 @@ def test_the_command_fails_in_one_line(capsys, tmp_path):
 
 def test_outputs_never_replace_inputs_or_leave_scraps(tmp_path):
     run = build.load(tmp_path, kernel(1, 2))
-    for path, message in [("trace.json", "own files"), ("trace.json/x", "cannot write"), ("", "not a file")]:
+    for path, message in [
+        ("trace.json", "own files"),
+        ("trace.json/x", "cannot write"),
+        ("", "not a file"),
+    ]:
         with pytest.raises(tk.TracekitError, match=message):
             tk.report(run, tmp_path / path)
     assert [path.name for path in tmp_path.iterdir()] == ["trace.json"]

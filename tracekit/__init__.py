@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tracekit.analysis.cloudai import training_report
 from tracekit.analysis.gpu_time import gpu_time
 from tracekit.analysis.kernels import kernel_breakdown
 from tracekit.analysis.step_time import step_stats, step_times
 from tracekit.classify import Rule
 from tracekit.errors import TracekitError, TracekitWarning
-from tracekit.loading import load
+from tracekit.loading import find_runs, load
 from tracekit.run import Run
 from tracekit.version import __version__
 
@@ -22,6 +23,7 @@ __all__ = [
     "TracekitError",
     "TracekitWarning",
     "__version__",
+    "find_runs",
     "gpu_time",
     "kernel_breakdown",
     "load",
@@ -29,6 +31,7 @@ __all__ = [
     "report",
     "step_stats",
     "step_times",
+    "training_report",
 ]
 
 # Imported on first use, so that a script that only wants tables starts quickly.

@@ -1,5 +1,6 @@
 """The `tracekit` command."""
 
+import json
 import re
 import sys
 import warnings
@@ -8,9 +9,13 @@ from typing import Any
 
 import click
 
+from tracekit.analysis.cloudai import training_report
+from tracekit.analysis.step_time import EXCLUSION_DEFAULTS
 from tracekit.errors import TracekitError, TracekitWarning
-from tracekit.loading import load
+from tracekit.loading import Paths, load
+from tracekit.output import destination, whole_file
 from tracekit.reporting import answer, terminal
+from tracekit.run import Run
 from tracekit.text import printable
 from tracekit.version import __version__
 
@@ -33,6 +38,15 @@ class _Ranks(click.ParamType):
 
 _LOAD_OPTIONS = (
     click.option("--ranks", type=_Ranks(), help="Ranks to load, such as 0,8 or 0-3."),
+    click.option("--worker", help="Which worker of a disaggregated server, such as GEN_0."),
+    click.option(
+        "--exclude-start-steps", type=click.IntRange(0), help="Logged warm-up steps [default: 5]."
+    ),
+    click.option(
+        "--exclude-post-profiling-steps",
+        type=click.IntRange(0),
+        help="Logged steps after a profiling window [default: 2].",
+    ),
     click.option("--step-pattern", metavar="REGEX", help="Host ranges that mark steps."),
     click.option("--rules", metavar="TOML", multiple=True, help="Your own kernel categories."),
     click.option(
@@ -64,7 +78,7 @@ def commands() -> None:
 @_load_options
 def summary(paths: tuple[str, ...], **options: Any) -> None:
     """Print the step time, where it goes, and any problems."""
-    click.echo(terminal.summary(answer.opening(load(paths, **options))))
+    click.echo(terminal.summary(answer.opening(_load(paths, options))))
 
 
 @commands.command()
@@ -75,7 +89,29 @@ def report(paths: tuple[str, ...], output: str, **options: Any) -> None:
     """Write a report that opens offline."""
     from tracekit.reporting import api
 
-    _wrote(api.report(load(paths, **options), output))
+    _wrote(api.report(_load(paths, options), output))
+
+
+@commands.command()
+@_paths
+@click.option("-o", "--output", help="Also write CloudAI's training_report.json here.")
+@_load_options
+def steps(paths: tuple[str, ...], output: str | None, **options: Any) -> None:
+    """Print step time statistics, without warm-up and profiled steps."""
+    run = _load(paths, options)
+    click.echo(terminal.step_summary(run))
+    if output:
+        text = json.dumps(training_report(run), indent=2, allow_nan=False)
+        with whole_file(destination(output, run.files["path"].tolist())) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
+        _wrote(output)
+
+
+def _load(paths: Paths, options: dict[str, Any]) -> Run:
+    """The exclusion flags are settings of the run, so that every figure follows them."""
+    config = {key: options[key] for key in EXCLUSION_DEFAULTS if options[key] is not None}
+    rest = {key: value for key, value in options.items() if key not in EXCLUSION_DEFAULTS}
+    return load(paths, config=config, **rest)
 
 
 def _wrote(*paths: object) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,12 +30,15 @@ _CLOSED_FILE = re.compile(
 )
 # A file so named that cannot be read is a loss; any other is none of our business.
 _MEANT_FOR_US = re.compile(
-    r"(?:rank|worker|trace).*\.json(?:\.gz)?$|\.json\.gz$|\.sqlite$|tfevents|\.et$", re.IGNORECASE
+    r"(?:rank|worker|trace).*\.json(?:\.gz)?$|\.json\.gz$|\.sqlite$|tfevents|\.et$"
+    r"|^(?:ConfigContainer.yaml|nemo_config.json|test-run.toml)$",
+    re.IGNORECASE,
 )
 _RANK_IN_NAME = (
     re.compile(r"(?<![a-z])(?<!local_)(?<!local-)rank[-_ =\[]?(\d{1,7})(?!\d)", re.IGNORECASE),
     re.compile(r"(?<![a-z])worker[-_]?(\d{1,7})(?!\d)", re.IGNORECASE),
 )
+_TAIL_BYTES = 1 << 20
 _RANK_FOLDER = re.compile(r"(?:rank|worker)[-_]?(\d{1,7})", re.IGNORECASE)
 
 
@@ -46,6 +49,7 @@ class Source:
     path: Path
     format: str
     bytes: int
+    modified_ns: int
     fingerprint: int
     peeked: Info = field(compare=False)
 
@@ -53,12 +57,21 @@ class Source:
     def named_rank(self) -> int | None:
         return rank_in_name(self.path)
 
+    @property
+    def stated_rank(self) -> int | None:
+        return self.named_rank if self.peeked.rank is None else self.peeked.rank
+
+    @property
+    def content(self) -> Hashable:
+        """Equal for copies of one file."""
+        return self.format, self.bytes, self.fingerprint, self.named_rank, self.peeked.worker
+
 
 @dataclass
-class Findings:
-    """`chosen` holds the files that the user named one by one."""
+class Found:
+    """`sources` are by the path that led to them. `chosen` are the files named one by one."""
 
-    sources: list[Source] = field(default_factory=list)
+    sources: dict[Path, list[Source]] = field(default_factory=dict)
     chosen: set[Path] = field(default_factory=set)
     failures: list[Problem] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
@@ -96,16 +109,16 @@ def expand(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(os.path.abspath(path)) for path in expanded]  # noqa: PTH100
 
 
-def discover(roots: list[Path]) -> Findings:
-    found = Findings()
+def discover(roots: list[Path]) -> Found:
+    found = Found()
     seen: set[tuple[int, int]] = set()
     for root in roots:
         if root.is_dir():
             for path in _walk(root, seen, found):
-                _examine(path, found, wanted=bool(_MEANT_FOR_US.search(path.name)))
+                _examine(path, root, found)
         elif root not in found.chosen:
             found.chosen.add(root)
-            _examine(root, found, wanted=True)
+            _examine(root, root, found)
     return found
 
 
@@ -122,7 +135,7 @@ def failure(path: Path, error: Exception) -> Problem:
     return Problem("unreadable_file", f"Not loaded: {describe(error)}", file=str(path))
 
 
-def _walk(root: Path, seen: set[tuple[int, int]], found: Findings) -> Iterator[Path]:
+def _walk(root: Path, seen: set[tuple[int, int]], found: Found) -> Iterator[Path]:
     """Each regular file once, whatever links lead to it. Links wait, so that real paths win."""
     pending = [root]
     links: list[Path] = []
@@ -146,7 +159,7 @@ def _walk(root: Path, seen: set[tuple[int, int]], found: Findings) -> Iterator[P
                 found.failures.append(failure(path, error))
             else:
                 message = f"Not searched: {describe(error)}"
-                found.failures.append(Problem("unreadable_folder", message, file=str(path)))
+                found.failures.append(Problem("not_searched", message, file=str(path)))
 
 
 def _leads_down(link: Path, root: Path) -> bool:
@@ -154,12 +167,16 @@ def _leads_down(link: Path, root: Path) -> bool:
     return not Path(os.path.realpath(root)).is_relative_to(os.path.realpath(link))
 
 
-def _examine(path: Path, found: Findings, *, wanted: bool) -> None:
+def _examine(path: Path, root: Path, found: Found) -> None:
     try:
-        found.sources.append(_identify(path))
+        source = _identify(path)
+        found.sources.setdefault(root, []).append(source)
     except (OSError, TracekitError) as error:
-        if wanted:
+        if path == root or _MEANT_FOR_US.search(path.name):
             found.failures.append(failure(path, error))
+        elif isinstance(error, OSError):
+            message = f"Not examined: {describe(error)}"
+            found.failures.append(Problem("not_searched", message, file=str(path)))
         else:
             found.skipped.append(path)
 
@@ -173,8 +190,13 @@ def _identify(path: Path) -> Source:
     stream = Stream(path)
     head = stream.head(readers.HEAD_BYTES)
     for name, format_ in readers.FORMATS.items():
-        if format_.recognises(head):
-            return Source(path, name, status.st_size, zlib.crc32(head), format_.peek(head))
+        if (peeked := format_.recognise(path, head)) is not None:
+            with path.open("rb") as file:
+                file.seek(max(status.st_size - _TAIL_BYTES, 0))
+                fingerprint = zlib.crc32(file.read(), zlib.crc32(head))
+            return Source(path, name, status.st_size, status.st_mtime_ns, fingerprint, peeked)
     if stream.damage:
         raise TracekitError(f"its gzip data is {stream.damage} at the start. Copy it again.")
-    raise TracekitError(f"it is not a trace that tracekit knows ({', '.join(readers.FORMATS)}).")
+    raise TracekitError(
+        f"it is not a trace, log or config that tracekit knows ({', '.join(readers.FORMATS)})."
+    )

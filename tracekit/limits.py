@@ -31,3 +31,5 @@ class Limit:
 RECORD_BYTES = Limit("one record", "TRACEKIT_MAX_RECORD_BYTES", 64 << 20, "bytes")
 FILE_BYTES = Limit("the decompressed size", "TRACEKIT_MAX_FILE_BYTES", 64 << 30, "bytes")
 NESTING = Limit("the nesting depth", "TRACEKIT_MAX_NESTING", 200, "levels")
+CONFIG_BYTES = Limit("the config's size", "TRACEKIT_MAX_CONFIG_BYTES", 8 << 20, "bytes")
+YAML_NODES = Limit("the YAML, with aliases expanded,", "TRACEKIT_MAX_YAML_NODES", 500_000, "nodes")

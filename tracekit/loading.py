@@ -1,35 +1,43 @@
-"""`tk.load`: find the files, read each once, and assemble a run."""
+"""`tk.load` and `tk.find_runs`: find the files, read each once, and assemble a run."""
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import pandas as pd
 
-from tracekit import markers, schema
+from tracekit import logged, markers, metrics, schema
 from tracekit.classify import load_rules
 from tracekit.classify.custom import RuleSource
-from tracekit.discover import Findings, PathLike, Source, discover, expand, failure
+from tracekit.discover import Found, PathLike, Source, discover, expand, failure
 from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.layout import Job, by_worker, find_jobs, without_copies
 from tracekit.parts import Part, read_parts
 from tracekit.problems import Problem, digest
 from tracekit.progress import progress
 from tracekit.ranks import assign_ranks, spell
 from tracekit.readers.base import Options
 from tracekit.run import Run
-from tracekit.text import printable
+from tracekit.text import printable, some
 from tracekit.traces import Numbers, Traces, choose, numbers
+
+Paths = PathLike | Iterable[PathLike]
 
 
 def load(
-    path: PathLike | Iterable[PathLike],
+    path: Paths,
     *,
     ranks: Numbers = None,
+    worker: str | None = None,
     name: str | None = None,
     strict: bool = False,
     step_pattern: str | None = None,
     rules: RuleSource | Iterable[RuleSource] | None = None,
+    tags: metrics.Tags | None = None,
+    config: Mapping[str, Any] | None = None,
     python_frames: bool = True,
     clip_durations: bool = False,
 ) -> Run:
@@ -38,36 +46,107 @@ def load(
     Args:
         path: A job's folder, a file, a glob, or a list of them.
         ranks: The ranks to load. None is all.
+        worker: Which worker of a disaggregated server, such as "GEN_0".
         name: What reports call the run. By default, the folder's or file's name.
         strict: Raise TracekitError, instead of warning, when data was lost.
         step_pattern: A regular expression for the host ranges that mark steps. Its first group,
             if it has one, is the step's number.
         rules: `Rule`s, or TOML files of them, tried before the built-in categories.
+        tags: For each column of `step_times`, its logged tag, or its tag and a factor.
+        config: Settings that the job's files lack, or that replace theirs.
         python_frames: False leaves out Python frames, which are often most of a trace.
         clip_durations: Cut a kernel that runs over its successors at the next one's start.
     """
     wanted, user_rules = numbers(ranks, "rank"), load_rules(rules)
+    user_tags, overrides = metrics.checked(tags or {}), logged.check_config(config or {})
     if step_pattern is not None:
         markers.user_family(step_pattern)
     roots = expand(path)
     found = discover(roots)
-    problems = list(found.failures)
-    sources = [s for s in found.sources if not wanted or s.peeked.rank in (None, *wanted)]
-    parts = _read(sources, Options(step_pattern, python_frames, clip_durations), problems)
-    if not parts and len(sources) == len(found.sources):
-        raise _nothing_to_load(roots, found, problems)
+    job = _one_job(roots, found, worker)
+    problems = found.failures + job.problems
 
+    sources = [s for s in job.sources if not wanted or s.peeked.rank in (None, *wanted)]
+    parts = _read(sources, Options(step_pattern, python_frames, clip_durations), problems)
+    if not parts and len(sources) == len(job.sources):
+        raise _nothing_to_load(roots, found, problems)
     by_rank = assign_ranks(parts, problems, chosen=set(roots) == found.chosen)
-    present = {*by_rank, *(s.peeked.rank for s in found.sources if s.peeked.rank is not None)}
-    choose(wanted, set(by_rank) if wanted and set(wanted) <= present else present, "rank")
+    unread = {s.peeked.rank for s in set(job.sources) - set(sources) if s.peeked.rank is not None}
+    present = {*by_rank, *unread}
+    choose(wanted, present, "rank")
     by_rank = {rank: own for rank, own in by_rank.items() if not wanted or rank in wanted}
-    used = [(part, rank) for rank, own in by_rank.items() for part in own]
-    problems += _problems_of([part for part, _ in used], present, found)
+
+    traced = [part for own in by_rank.values() for part in own if part.has("gpu")]
+    records = logged.gather(parts, traced, user_tags, overrides, problems)
+    used: list[tuple[Part, int | None]] = [(p, rank) for rank, own in by_rank.items() for p in own]
+    used += [(part, None) for part in records.parts]
+    problems += _problems_of([part for part, _ in used], found)
+    problems += _missing_ranks(present, records.config.get("world_size", 0))
+    _announce_losses(problems, strict)
     files = schema.FILES.from_rows(
         (str(part.source.path), part.source.format, rank, part.source.bytes) for part, rank in used
     )
-    _announce_losses(problems, strict)
-    return Run(name or _default_name(roots), Traces(by_rank, user_rules), files, problems)
+    name = name or " ".join(filter(None, [_default_name(roots), job.worker]))
+    return Run(name, Traces(by_rank, user_rules), records, files, problems)
+
+
+def find_runs(path: Paths) -> pd.DataFrame:
+    """The runs in a tree, without loading them. Give a row's `path` and `worker` to `tk.load`."""
+    roots = expand(path)
+    return schema.RUNS.from_rows(
+        (
+            str(job.path),
+            job.worker,
+            ", ".join(sorted({source.format for source in job.sources})),
+            spell(s.stated_rank for s in job.sources if s.stated_rank is not None) or None,
+            len(job.sources),
+            sum(source.bytes for source in job.sources),
+        )
+        for jobs in _jobs_by_root(roots, discover(roots))
+        for job in jobs
+    )
+
+
+def _jobs_by_root(roots: list[Path], found: Found) -> list[list[Job]]:
+    return [
+        by_worker(Job(root, own)) if root in found.chosen else find_jobs(root, own)
+        for root in roots
+        if (own := found.sources.get(root))
+    ]
+
+
+def _one_job(roots: list[Path], found: Found, worker: str | None) -> Job:
+    """Whatever the user lists is one run, but each folder must hold only one."""
+    whole = Job(roots[0], [])
+    for jobs in _jobs_by_root(roots, found):
+        if len(paths := list(dict.fromkeys(job.path for job in jobs))) > 1:
+            top = os.path.commonpath(paths)
+            raise TracekitError(
+                f"{top} holds {len(paths)} separate runs: "
+                f"{some(os.path.relpath(path, top) for path in paths)}. Choose one, or list the "
+                "files of one. tk.find_runs(path) shows them all."
+            )
+        whole.sources += dict.fromkeys(source for job in jobs for source in job.sources)
+        whole.problems += jobs[0].problems
+    whole.sources = without_copies(whole.sources, whole.problems)
+    workers = by_worker(whole)
+    matching = [job for job in workers if worker is None or _is_worker(job, str(worker))]
+    if len(matching) != 1:
+        names = some(job.worker for job in workers if job.worker)
+        asked = "" if worker is None else f" {worker!r} is not exactly one of them."
+        raise TracekitError(
+            f"{roots[0]} holds the workers {names}, each a run.{asked} Choose one with worker= "
+            "(--worker)."
+            if names
+            else f"{roots[0]} holds no workers of a disaggregated server, so leave out worker=."
+        )
+    return matching[0]
+
+
+def _is_worker(job: Job, asked: str) -> bool:
+    """By its whole name, or by its role alone."""
+    name = (job.worker or "").upper()
+    return bool(name) and asked.upper() in (name, name.partition("_")[0])
 
 
 def _read(sources: list[Source], options: Options, problems: list[Problem]) -> list[Part]:
@@ -81,7 +160,7 @@ def _read(sources: list[Source], options: Options, problems: list[Problem]) -> l
     return parts
 
 
-def _problems_of(parts: list[Part], present: set[int], found: Findings) -> list[Problem]:
+def _problems_of(parts: list[Part], found: Found) -> list[Problem]:
     problems = [
         msgspec.structs.replace(problem, file=str(part.source.path))
         for part in parts
@@ -89,31 +168,28 @@ def _problems_of(parts: list[Part], present: set[int], found: Findings) -> list[
     ]
     if any(part.info.simulated for part in parts):
         problems.append(Problem("simulated", "This run is simulated. It is no hardware result."))
-    world = max((part.info.world_size or 0 for part in parts), default=0)
-    if missing := set(range(min(max(world, max(present, default=0)), 1 << 20))) - present:
-        message = f"No trace of rank {spell(missing)}. Figures cover the other ranks only."
-        problems.append(Problem("missing_ranks", message, len(missing)))
     if found.skipped:
-        names = ", ".join(path.name for path in found.skipped[:5])
-        message = (
-            f"Not in a format that tracekit reads: {names}{', ...' * (len(found.skipped) > 5)}."
-        )
+        message = f"Nothing that tracekit reads is in: {some(p.name for p in found.skipped)}."
         problems.append(Problem("skipped_file", message, len(found.skipped)))
     return problems
 
 
-def _nothing_to_load(roots: list[Path], found: Findings, problems: list[Problem]) -> TracekitError:
-    if problems:
-        first = problems[0]
-        more = f" {len(problems) - 1} more could not be read." if len(problems) > 1 else ""
-        return TracekitError(f"{first.file}: {first.message.partition(': ')[2]}{more}")
-    holds = (
-        f"none of its {len(found.skipped)} files is a trace" if found.skipped else "no trace in it"
+def _missing_ranks(present: set[int], world_size: int) -> list[Problem]:
+    expected = range(min(max([world_size, *present]), 1 << 20))
+    missing = set(expected) - present if present else set()
+    message = f"No trace of rank {spell(missing)}. Figures cover the other ranks only."
+    return [Problem("missing_ranks", message, len(missing))] if missing else []
+
+
+def _nothing_to_load(roots: list[Path], found: Found, problems: list[Problem]) -> TracekitError:
+    if failed := [problem for problem in problems if problem.code.startswith("unreadable")]:
+        more = f" {len(failed) - 1} more could not be read." if len(failed) > 1 else ""
+        return TracekitError(f"{failed[0].file}: {failed[0].message.partition(': ')[2]}{more}")
+    cause = (
+        "it holds no trace, event file or log" if any(roots[0].iterdir()) else "the folder is empty"
     )
-    empty = not any(roots[0].iterdir())
     return TracekitError(
-        f"{roots[0]}: {'the folder is empty' if empty else holds}. "
-        "Give the folder that the job or its profiler wrote to."
+        f"{roots[0]}: {cause}. Give the folder that the job or its profiler wrote to."
     )
 
 

@@ -1,5 +1,6 @@
 """From a file to linked captures: everything that depends on that file alone."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,24 @@ from tracekit.readers.base import Capture, Info, Options
 # Dependent launch overlaps one neighbour. A kernel that outlasts this many later ones of its own
 # stream has a wrong end time. The parallel branches of one graph launch may share a stream id.
 _OVERRUN, _OVERRUN_IN_GRAPH = 3, 64
+_BY_SAMPLES = re.compile(" vs samples$")  # Megatron's twins of its tags count samples, not steps.
 
 
 def prepare(path: Path, format_name: str, options: Options) -> list[Capture]:
-    captures = readers.read(path, format_name, options)
+    captures = readers.FORMATS[format_name].read(path, options)
     for capture in captures:
         if "gpu" in capture.tables:
             _link_timeline(capture, options)
+        if len(scalars := capture.tables.get("scalars", ())):
+            _describe_scalars(scalars, capture.info)
         capture.info.rows = {name: len(table) for name, table in capture.tables.items()}
     return captures
+
+
+def _describe_scalars(scalars: pd.DataFrame, info: Info) -> None:
+    info.tags = scalars["tag"].cat.categories.tolist()
+    steps = scalars["step"][~schema.matches(scalars["tag"], _BY_SAMPLES)]
+    info.step_range = (int(steps.min()), int(steps.max())) if len(steps) else None
 
 
 def _link_timeline(capture: Capture, options: Options) -> None:

@@ -27,7 +27,8 @@ def spell(numbers: Iterable[int]) -> str:
 def assign_ranks(
     parts: list[Part], problems: list[Problem], *, chosen: bool
 ) -> dict[int, list[Part]]:
-    """Each rank's timelines, in order of time. Files that the user `chosen` are never dropped."""
+    """Each rank's timelines, in order of time. Files that the user has `chosen` are all kept."""
+    parts = [part for part in parts if part.has("gpu")]
     by_rank: dict[int | None, list[Part]] = defaultdict(list)
     parts = sorted(_without_copies(parts, problems), key=lambda part: _span(part)[0])
     for part, rank in zip(parts, _stated_ranks(parts, problems), strict=True):

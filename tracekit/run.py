@@ -11,6 +11,7 @@ import pandas as pd
 
 from tracekit import schema
 from tracekit.hardware import Device
+from tracekit.logged import Logged
 from tracekit.parts import Part
 from tracekit.problems import Problem, digest, problem_table
 from tracekit.ranks import spell
@@ -27,11 +28,16 @@ class Run:
     """
 
     def __init__(
-        self, name: str, traces: Traces, files: pd.DataFrame, problems: list[Problem]
+        self,
+        name: str,
+        traces: Traces,
+        logged: Logged,
+        files: pd.DataFrame,
+        problems: list[Problem],
     ) -> None:
         self.name = name
         self._traces, self._files, self._problems = traces, files, problems
-        self._config: dict[str, Any] = {}
+        self._logged = logged
         self._gathered: dict[str, pd.DataFrame] = {}
 
     @property
@@ -46,7 +52,12 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return deepcopy(self._config)
+        """The job's settings, in one vocabulary for all frameworks. Unknown ones are absent."""
+        return deepcopy(self._logged.config)
+
+    @property
+    def scalars(self) -> pd.DataFrame:
+        return self._label(self._logged.scalars.copy())
 
     @property
     def files(self) -> pd.DataFrame:
@@ -102,14 +113,20 @@ class Run:
         steps, files = self.steps, self._files.drop_duplicates("path")
         formats = files["format"].value_counts()
         names = dict.fromkeys(device.name or "unnamed GPU" for device in self._devices())
-        return {
-            "Hardware": ", ".join(names) or "unknown",
-            "Ranks": spell(self.ranks) or "none traced",
+        logged = self._logged.series("step_ms").index
+        framework = self._logged.framework.name
+        events = self._rows("gpu"), self._rows("host")
+        facts = {
+            "Hardware": ", ".join(names),
+            "Framework": "" if framework == "unknown" else framework,
+            "Ranks": spell(self.ranks),
+            "Logged steps": f"{len(logged):,} ({logged[0]} to {logged[-1]})" if len(logged) else "",
             "Profiled steps": spell(steps["step"].tolist()) or "none",
-            "Events": f"{self._rows('gpu'):,} GPU, {self._rows('host'):,} host",
+            "Events": "{:,} GPU, {:,} host".format(*events) if any(events) else "",
             "Files": ", ".join(f"{count} {name}" for name, count in formats.items())
             + f" ({files['bytes'].sum() / 1e6:,.1f} MB)",
         }
+        return {key: value for key, value in facts.items() if value}
 
     def _title(self) -> str:
         return self.name + (" (simulated)" if self.simulated else "")

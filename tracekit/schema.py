@@ -231,6 +231,27 @@ STEPS = Table(
     }
 )
 
+SCALARS = Table(
+    {
+        "tag": (TEXT, "the framework's name for the value"),
+        "step": ("int64", "the step, as logged"),
+        "value": ("float64", "the value, in the framework's unit"),
+        "wall_time": ("float64", "seconds since the Unix epoch; NA for a log's lines"),
+        "origin": (TEXT, "tensorboard or log"),
+    }
+)
+
+RUNS = Table(
+    {
+        "path": (TEXT, "a folder, file or glob for `tk.load`"),
+        "worker": (TEXT, "the worker, in a disaggregated server"),
+        "formats": (TEXT, "what it holds"),
+        "ranks": (TEXT, "the ranks that its files state"),
+        "files": ("int64", "how many files"),
+        "bytes": ("int64", "their size on disk"),
+    }
+)
+
 STEP_TIMES = Table(
     {
         "step": ("int64", "the step's number"),
@@ -241,6 +262,8 @@ STEP_TIMES = Table(
         "memory_reserved_bytes": ("float64", "GPU memory reserved, on the rank that logs"),
         "memory_allocated_bytes": ("float64", "GPU memory allocated, on the rank that logs"),
         "tflops_per_gpu": ("float64", "TFLOP/s per GPU"),
+        "tokens_per_s_per_gpu": ("float64", "from the batch and sequence length, else as logged"),
+        "spike": ("bool", "far slower than the median; it still counts"),
         "excluded": (TEXT, "why statistics leave it out; NA when they count it"),
         "note": (TEXT, "what to know before quoting it"),
     }

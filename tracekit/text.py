@@ -1,6 +1,7 @@
 """Small helpers for text that people read."""
 
 import re
+from collections.abc import Iterable
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,3 +25,9 @@ def milliseconds(value: float) -> str:
     """A duration, with three or four digits that matter."""
     digits = 0 if abs(value) >= 10_000 or not value else 1 if abs(value) >= 100 else 2
     return f"{value:,.{3 if 0 < abs(value) < 1 else digits}f} ms"
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few, as a list in a sentence."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

@@ -46,8 +46,13 @@ class RankTrace:
         self.rank, self.parts, self._rules = rank, parts, rules
 
     @property
+    def timelines(self) -> list[Part]:
+        """The rank's profiling windows, in order."""
+        return [part for part in self.parts if part.has("gpu")]
+
+    @property
     def truncated(self) -> bool:
-        return any(part.info.truncated for part in self.parts)
+        return any(part.info.truncated for part in self.timelines)
 
     @cached_property
     def steps(self) -> pd.DataFrame:

@@ -1,7 +1,8 @@
 """Where each GPU's time goes: compute, exposed communication, exposed memory and idle."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,16 @@ class Activity:
     busy: Spans
     first: int
     last: int
+
+    def times(self, start: np.ndarray, end: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            "span_ns": end - start,
+            "compute_ns": self.compute.within(start, end),
+            "exposed_comm_ns": self.exposed_comm.within(start, end),
+            "exposed_memory_ns": self.exposed_memory.within(start, end),
+            "idle_ns": end - start - self.busy.within(start, end),
+            "comm_ns": self.comm.within(start, end),
+        }
 
 
 def activities(gpu: pd.DataFrame) -> Iterator[Activity]:
@@ -92,28 +103,29 @@ def choose_steps(run: Run, steps: Numbers) -> tuple[int, ...] | None:
     return None if steps is None else choose(steps, run.steps["step"].tolist(), "step")
 
 
-def windows(trace: RankTrace, activity: Activity) -> tuple[np.ndarray, np.ndarray, pd.Series]:
-    """Start, end and step of each step's window, after the whole trace, whose step is NA."""
+def per_window(
+    trace: RankTrace,
+    activity: Activity,
+    measure: Callable[[np.ndarray, np.ndarray], dict[str, Any]],
+) -> pd.DataFrame:
+    """`measure(starts, ends)` for each step, after a row for the whole trace, whose step is NA.
+
+    The whole trace leaves out the time between profiling windows.
+    """
+    captures = Spans.union(*np.array([(p.info.start_ns, p.info.end_ns) for p in trace.timelines]).T)
+    began, ended = bounds(activity.events)
+    own = intervals.group_rows(np.searchsorted(captures.start, began, side="right")).values()
+    first, last = [began[rows].min() for rows in own], [ended[rows].max() for rows in own]
     start, end = bounds(trace.steps)
+    measured = measure(np.r_[first, start], np.r_[last, end])
+    times = {name: np.r_[v[: len(own)].sum(), v[len(own) :]] for name, v in measured.items()}
     step = schema.take(trace.steps["step"], np.arange(-1, len(start)))
-    return np.r_[activity.first, start], np.r_[activity.last, end], step
+    return pd.DataFrame({"rank": trace.rank, "device": activity.device, "step": step} | times)
 
 
 def bucket_times(trace: RankTrace) -> pd.DataFrame:
     """Per device and window, in nanoseconds."""
-    frames = []
-    for activity in activities(trace.gpu):
-        start, end, step = windows(trace, activity)
-        times = {
-            "span_ns": end - start,
-            "compute_ns": activity.compute.within(start, end),
-            "exposed_comm_ns": activity.exposed_comm.within(start, end),
-            "exposed_memory_ns": activity.exposed_memory.within(start, end),
-            "idle_ns": end - start - activity.busy.within(start, end),
-            "comm_ns": activity.comm.within(start, end),
-        }
-        keys = {"rank": trace.rank, "device": activity.device, "step": step}
-        frames.append(pd.DataFrame(keys | times))
+    frames = [per_window(trace, one, one.times) for one in activities(trace.gpu)]
     columns = ["rank", "device", "step", *(f"{name}_ns" for name in _TIMES)]
     empty = pd.DataFrame(columns=columns, dtype="int64").astype({"step": "Int64"})
     return schema.concat(frames or [empty])

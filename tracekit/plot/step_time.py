@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ METRICS = {
     "memory_reserved_bytes": ("Reserved memory", "memory (GB)", 1e-9),
     "memory_allocated_bytes": ("Allocated memory", "memory (GB)", 1e-9),
     "tflops_per_gpu": ("Throughput", "TFLOP/s per GPU", 1.0),
+    "tokens_per_s_per_gpu": ("Token rate", "tokens/s per GPU", 1.0),
 }
 _MAX_SHADES = 40
 
@@ -73,6 +74,26 @@ def step_times(table: Tables, metric: str = "step_ms") -> go.Figure:
     return style.whole_ticks(fig, (step for one in tables for step in one["step"]))
 
 
+def step_histogram(table: Tables) -> go.Figure:
+    """The distribution of the counted step times, from `tk.step_times`."""
+    tables, about, (_, axis, _) = _prepare(table, "step_times", "step_ms", "step", "excluded")
+    counted = [one[one["excluded"].isna()] for one in tables]
+    title = "Distribution of step time"
+    if not any(map(len, counted)):
+        return style.blank(about, title, "No steps are left to count.")
+    edges = np.histogram_bin_edges(np.concatenate([one["step_ms"] for one in counted]), 40)
+    fig = style.figure(about, title + _source(tables), axis, "steps", height=320)
+    for name, colour, one in _series(counted):
+        fig.add_bar(
+            x=(edges[:-1] + edges[1:]) / 2,
+            y=np.histogram(one["step_ms"], edges)[0],
+            name=name,
+            marker={"color": colour, "opacity": 0.8},
+            hovertemplate="%{y} steps near %{x:,.5~r} ms",
+        )
+    return fig.update_layout(barmode="overlay", bargap=0.05)
+
+
 def step_stats(table: Tables, metric: str = "step_ms") -> go.Figure:
     """The range of a metric, with its median, mean and 95th percentile."""
     tables, about, (title, axis, scale) = _prepare(table, "step_stats", metric, "metric", "p95")
@@ -106,7 +127,7 @@ def _prepare(
     table: Tables, name: str, metric: str, *columns: str
 ) -> tuple[list[pd.DataFrame], pd.DataFrame, tuple[str, str, float]]:
     """The tables, a frame whose attrs describe them all, and how to show the metric."""
-    tables = list(table) if isinstance(table, list | tuple) and table else [table]
+    tables: list[Any] = list(table) if isinstance(table, list | tuple) and table else [table]
     for one in tables:
         style.require(one, name, *columns)
     if metric not in METRICS:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracekit.readers import kineto
+from tracekit.readers import config, kineto, logs, tensorboard
 from tracekit.readers.base import Capture, Info, Options
 
 HEAD_BYTES = 256 << 10
@@ -12,17 +12,21 @@ HEAD_BYTES = 256 << 10
 
 @dataclass(frozen=True)
 class Format:
-    """`peek` tells what it can from the first bytes, so that unwanted ranks are never parsed."""
+    """`recognise` gives None, or what the first bytes tell, so unwanted ranks are never parsed.
 
-    recognises: Callable[[bytes], bool]
+    `kind` is what a job gets from it: a timeline, nodes or memory for a rank; or the whole job's
+    scalars, log or config.
+    """
+
+    kind: str
+    recognise: Callable[[Path, bytes], Info | None]
     read: Callable[[Path, Options], list[Capture]]
-    peek: Callable[[bytes], Info] = lambda head: Info()
 
 
+# The first that recognises a file reads it.
 FORMATS = {
-    "kineto": Format(kineto.recognises, kineto.read, kineto.peek),
+    "kineto": Format("timeline", kineto.recognise, kineto.read),
+    "tensorboard": Format("scalars", tensorboard.recognise, tensorboard.read),
+    "config": Format("config", config.recognise, config.read),
+    "log": Format("log", logs.recognise, logs.read),
 }
-
-
-def read(path: Path, format_name: str, options: Options) -> list[Capture]:
-    return FORMATS[format_name].read(path, options)

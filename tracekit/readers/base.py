@@ -15,7 +15,9 @@ TABLES = {
     "gpu": schema.GPU_EVENTS.without("rank", "short_name", "category", "rule"),
     "host": schema.HOST_EVENTS.without("rank", "parent", "step"),
     "steps": schema.STEPS.without("rank"),
+    "scalars": schema.SCALARS.without("origin"),
 }
+SIMULATED = b"SIMULATED by tracekit"
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -37,8 +39,13 @@ class Info(msgspec.Struct):
     groups: dict[str, Group] = {}
     truncated: bool = False
     simulated: bool = False
-    step_range: tuple[int, int] | None = None  # First and last, if the markers have numbers.
+    step_range: tuple[int, int] | None = None  # First and last, where steps have numbers.
     first_device: int = 0
+    worker: str | None = None
+    tags: list[str] = []
+    replaces_from: int | None = None  # A restart's first step: earlier files end before it.
+    signature: str | None = None  # A log's first step, which tells copies from other jobs.
+    written: str | None = None  # A log's last time stamp, in a zone that it does not give.
     rows: dict[str, int] = {}
     config: dict[str, Any] = {}
     problems: list[Problem] = []

@@ -18,15 +18,9 @@ _BARE_EVENTS = re.compile(rb'\s*\[\s*\{.*?"ph"\s*:', re.DOTALL)
 _EVENT_OPENING = rb'"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"\s*+:'
 
 
-def recognises(head: bytes) -> bool:
-    if head.lstrip().startswith(b"{"):
-        return _HEADER.search(head) is not None
-    return _BARE_EVENTS.match(head) is not None
-
-
-def peek(head: bytes) -> Info:
-    """What the header tells, without reading the events."""
-    return _info(head.partition(b'"traceEvents"')[0].decode(errors="replace"))
+def recognise(path: Path, head: bytes) -> Info | None:
+    known = _HEADER.search(head) if head.lstrip().startswith(b"{") else _BARE_EVENTS.match(head)
+    return _info(head.partition(b'"traceEvents"')[0].decode(errors="replace")) if known else None
 
 
 def read(path: Path, options: Options) -> list[Capture]:

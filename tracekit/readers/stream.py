@@ -4,10 +4,9 @@ import codecs
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 
 from tracekit import limits
 from tracekit.readers.base import Info
@@ -16,6 +15,7 @@ BLOCK_BYTES = 256 << 10
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 31
 _PACKED_BYTES = 32 << 10
+_INFLATE_ERROR: Any = isal_zlib.error  # Its stub does not say that it is a class.
 
 # Told how many more bytes have been read from disk, for a progress bar.
 on_progress: ContextVar[Callable[[int], object] | None] = ContextVar("on_progress", default=None)
@@ -74,7 +74,7 @@ class Stream:
             for block in self._members(_read(file, _PACKED_BYTES)):
                 given += len(block)
                 yield block
-        except IsalError:
+        except _INFLATE_ERROR:
             yield from self._salvage(file, given)
             self.damage = "corrupt"
 
@@ -92,7 +92,7 @@ class Stream:
             for block in self._members(pieces()):
                 saved += block[max(given, 0) :]
                 given -= len(block)
-        except IsalError:
+        except _INFLATE_ERROR:
             pass
         yield bytes(saved)
 

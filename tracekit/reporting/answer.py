@@ -12,6 +12,8 @@ from tracekit.run import Run
 from tracekit.text import milliseconds as ms
 from tracekit.text import plural
 
+_RATES = {"tokens_per_s_per_gpu": "{:,.0f} tokens/s", "tflops_per_gpu": "{:,.1f} TFLOP/s"}
+
 
 def opening(run: Run) -> Chapter:
     typical = scopes(run)
@@ -19,13 +21,13 @@ def opening(run: Run) -> Chapter:
         title=run.name,
         facts=run._facts(),
         simulated=run.simulated,
-        answer=[*_step_time(run), *_communication(typical), *_largest(run)],
+        answer=[*step_time(run), *_overhead(run), *_communication(typical), *_largest(run)],
         shares=[_share(scope) for scope in typical],
         problems=digest(run._problems),
     )
 
 
-def _step_time(run: Run) -> list[str]:
+def step_time(run: Run) -> list[str]:
     stats = step_stats(run)
     sentences = []
     for row in stats[stats["metric"] == "step_ms"].to_dict("records"):
@@ -38,7 +40,17 @@ def _step_time(run: Run) -> list[str]:
             basis = f"mean of {basis}; median {ms(row['median'])}, p95 {ms(row['p95'])}"
         caveat = "" if pd.isna(row["note"]) else f" Note: {row['note']}."
         sentences.append(f"A {kind}step takes {ms(row['mean'])} ({basis}).{caveat}")
-    return sentences
+    means = stats.groupby("metric", observed=True)["mean"].first()
+    rates = [form.format(means[metric]) for metric, form in _RATES.items() if metric in means]
+    return sentences + ([f"Per GPU that is {' and '.join(rates)}."] if rates else [])
+
+
+def _overhead(run: Run) -> list[str]:
+    logged, profiled = (step_stats(run, source=s)["mean"][0] for s in ("logged", "profiled"))
+    if pd.isna(profiled) or "step_ms" not in run._logged.tags:
+        return []
+    change = "" if pd.isna(logged) else f" ({100 * (profiled / logged - 1):+.1f}%)"
+    return [f"Under the profiler it takes {ms(profiled)}{change}; breakdowns add up to that."]
 
 
 def _share(scope: Scope) -> Share:

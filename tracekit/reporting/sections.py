@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import pandas as pd
+
 import tracekit.plot as plot
 from tracekit.analysis.gpu_time import gpu_time
 from tracekit.analysis.kernels import kernel_breakdown
@@ -12,6 +14,12 @@ from tracekit.reporting.content import Chapter, Chart, Section, Table
 from tracekit.run import Run
 
 Items = list[Table | Chart | str]
+_ENOUGH_FOR_A_HISTOGRAM = 20
+_LOGGED_CHARTS = {
+    "tflops_per_gpu": "Model FLOPs by the framework's own formula, which varies between versions.",
+    "memory_reserved_bytes": "On the rank that logs. Growth after warm-up may be a leak.",
+    "loss": "A check that the job was training while it was timed.",
+}
 
 
 def chapter(run: Run) -> Chapter:
@@ -25,21 +33,31 @@ def _step_time(run: Run) -> Items:
     times = step_times(run)
     if times.empty:
         return []
-    return [
-        Chart(
-            partial(plot.step_times, times),
-            "A profiled step ends when its host range and the GPU work that it launched have both "
-            "ended, and is averaged over ranks.",
-        ),
-        Table(
-            "step_stats",
-            "Statistics",
-            step_stats(run),
-            "Over the steps that are not excluded.",
-            folded=False,
-        ),
+    stats, logged = step_stats(run), times["source"].iloc[0] == "logged"
+    reading = (
+        "As the job logged it. Shaded steps are warm-up or were slowed by a profiler."
+        if logged
+        else "A profiled step ends when its host range and the GPU work that it launched have "
+        "both ended, and is averaged over ranks."
+    )
+    items: Items = [
+        Chart(partial(plot.step_times, times), reading),
+        Table("step_stats", "Statistics", stats, "Over the steps that are not excluded.", False),
         Table("step_times", "Every step", times, "An excluded step says why it is left out."),
     ]
+    if stats["count"].max() >= _ENOUGH_FOR_A_HISTOGRAM:
+        reading = "Counted steps only. A tail to the right means stalls."
+        items.append(Chart(partial(plot.step_histogram, times), reading))
+    if logged and len(run.steps):
+        both = [stats, step_stats(run, source="profiled")]
+        reading = "The gap between the two is the profiler's overhead. Quote the logged time."
+        items.append(Chart(partial(plot.step_stats, both), reading))
+    items += [
+        Chart(partial(plot.step_times, times, metric), reading)
+        for metric, reading in _LOGGED_CHARTS.items()
+        if times[metric].notna().any()
+    ]
+    return items
 
 
 def _gpu_time(run: Run) -> Items:
@@ -117,7 +135,9 @@ def _inputs(run: Run) -> Items:
         "Whatever was repaired, skipped, guessed or missing. An error means that data was lost.",
     )
     files = Table("files", "Files", run.files, "The files that the figures come from.")
-    return [table for table in (problems, files) if len(table.frame)]
+    settings = pd.DataFrame({"setting": list(run.config), "value": map(str, run.config.values())})
+    config = Table("config", "Config", settings, "The job's settings, in one vocabulary.")
+    return [table for table in (problems, config, files) if len(table.frame)]
 
 
 SECTIONS: dict[str, Callable[[Run], Items]] = {

@@ -3,8 +3,15 @@
 import shutil
 import textwrap
 
+from tracekit.analysis.step_time import step_stats, step_times
+from tracekit.problems import digest
+from tracekit.ranks import spell
+from tracekit.reporting import answer
 from tracekit.reporting.content import Chapter
+from tracekit.run import Run
 from tracekit.text import milliseconds, printable
+
+_ON_STEPS = ("no_config", "no_step_times", "no_steps", "restarted")
 
 
 def summary(chapter: Chapter) -> str:
@@ -23,6 +30,26 @@ def summary(chapter: Chapter) -> str:
         lines += [f"  {row.severity}: {row.sentence}" for row in chapter.problems]
     width = min(max(shutil.get_terminal_size((100, 24)).columns, 60), 120)
     return "\n".join(_wrap(printable(line), width) for line in lines)
+
+
+def step_summary(run: Run) -> str:
+    """The step time, its statistics, and which steps were left out."""
+    times, stats = step_times(run), step_stats(run)
+    excluded = [
+        f"Excluded ({reason}): step {spell(steps.tolist())}."
+        for reason, steps in times.groupby("excluded", observed=True)["step"]
+    ]
+    problems = [
+        row for row in digest(run._problems) if row.severity != "info" or row.code in _ON_STEPS
+    ]
+    chapter = Chapter(
+        run.name, {}, run.simulated, answer.step_time(run) + excluded, problems=problems
+    )
+    table = stats.drop(columns=["source", "note"]).dropna(axis="columns", how="all")
+    figures = table.to_string(
+        index=False, float_format=lambda value: f"{value:,.{0 if abs(value) >= 1e4 else 3}f}"
+    )
+    return summary(chapter) + (f"\n\n{figures}" if stats["count"].any() else "")
 
 
 def _wrap(line: str, width: int) -> str:

@@ -1,0 +1,160 @@
+"""One vocabulary for the settings of every framework.
+
+Only the keys listed here are ever kept, so tokens and environment variables cannot leak.
+"""
+
+import ast
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+_MODEL = (
+    "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels "
+    "moe_router_topk moe_ffn_hidden_size moe_shared_expert_intermediate_size mtp_num_layers "
+    "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim moe_latent_size"
+)
+_ARGS = "test_definition.cmd_args"
+
+
+def _model(*keys: str) -> tuple[str, ...]:
+    return tuple(f"{section}{key}" for key in keys for section in ("", "model.", "parallelism."))
+
+
+# Our key -> its type, and where frameworks keep it, best first. A bare name is Megatron's.
+VOCABULARY: dict[str, tuple[type | tuple[type, ...], tuple[str, ...]]] = {
+    **{
+        key: (int, (key, f"train.{key}", f"data.{key}"))
+        for key in ("micro_batch_size", "global_batch_size")
+    },
+    "seq_length": (
+        int,
+        (
+            *("seq_length", "dataset.sequence_length", "dataset.seq_length", "data.seq_length"),
+            "model.seq_length",
+        ),
+    ),
+    "tensor_parallel_size": (int, _model("tensor_model_parallel_size")),
+    "pipeline_parallel_size": (int, _model("pipeline_model_parallel_size")),
+    "context_parallel_size": (int, _model("context_parallel_size")),
+    "virtual_pipeline_parallel_size": (int, _model("virtual_pipeline_model_parallel_size")),
+    "sequence_parallel": (bool, _model("sequence_parallel")),
+    "expert_parallel_size": (int, _model("expert_model_parallel_size")),
+    "expert_tensor_parallel_size": (int, _model("expert_tensor_parallel_size")),
+    "data_parallel_size": (int, ("data_parallel_size",)),
+    "use_tp_pp_dp_mapping": (bool, ("use_tp_pp_dp_mapping", "dist.use_tp_pp_dp_mapping")),
+    "world_size": (int, ("world_size", f"{_ARGS}.num_gpus", f"{_ARGS}.world_size")),
+    "num_nodes": (int, ("nnodes",)),
+    "gpus_per_node": (int, (f"{_ARGS}.gpus_per_node", f"{_ARGS}.trainer.devices")),
+    **{key: (int, _model(key)) for key in _MODEL.split()},
+    "num_experts": (int, _model("num_experts", "num_moe_experts")),
+    "moe_layer_freq": ((int, list), _model("moe_layer_freq")),
+    "moe_grouped_gemm": (bool, _model("moe_grouped_gemm")),
+    "vocab_size": (int, ("padded_vocab_size", "model.vocab_size")),
+    "gated_mlp": (bool, ("swiglu", "model.gated_linear_unit")),
+    "group_query_attention": (bool, ("group_query_attention",)),
+    "multi_latent_attention": (bool, _model("multi_latent_attention")),
+    "hybrid": (
+        (bool, str),
+        _model(
+            *("hybrid_override_pattern", "hybrid_layer_pattern", "experimental_attention_variant"),
+            *("linear_attention_type", "hybrid_attention_enabled", "is_hybrid_model"),
+        ),
+    ),
+    "normalization": (str, _model("normalization")),
+    "position_embedding_type": (str, _model("position_embedding_type")),
+    "model_name": (
+        str,
+        (f"{_ARGS}.model_recipe_name", f"{_ARGS}.recipe_name", "test_definition.name"),
+    ),
+    "test_template_name": (str, ("test_definition.test_template_name",)),
+    "log_interval": (int, ("log_interval", "logger.log_interval")),
+    "profiling_start_step": (
+        int,
+        (
+            *("profile_step_start", "profiling.profile_step_start"),
+            *(f"{_ARGS}.profile_step_start", f"{_ARGS}.profiling_start_step"),
+        ),
+    ),
+    "profiling_stop_step": (
+        int,
+        (
+            *("profile_step_end", "profiling.profile_step_end"),
+            *(f"{_ARGS}.profile_step_end", f"{_ARGS}.profiling_stop_step"),
+        ),
+    ),
+    **{
+        key: (int, (f"test_definition.training_report.{key}", f"training_report.{key}"))
+        for key in ("exclude_start_steps", "exclude_post_profiling_steps")
+    },
+    # Settings that CloudAI reports as they are written, though they may mislead.
+    "model_seq_length": (int, ("model.seq_length",)),
+    # Worked out below.
+    "precision": (str, ()),
+    "profiler": (str, ()),
+    "profiling_enabled": (bool, ()),
+}
+_PRECISIONS = ("fp4", "fp8", "bf16", "fp16")
+_ANY_PROFILER = (
+    *("profile", "profiling.use_nsys_profiler", "profiling.use_pytorch_profiler"),
+    *("test_definition.nsys.enable", f"{_ARGS}.enable_nsys", f"{_ARGS}.pytorch_profiler"),
+    f"{_ARGS}.profile",
+)
+_TORCH_PROFILER = (
+    *("use_pytorch_profiler", "profiling.use_pytorch_profiler"),
+    *(f"{_ARGS}.pytorch_profiler", f"{_ARGS}.use_pytorch_profiler"),
+)
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "": None}
+
+
+def literal(value: Any) -> Any:
+    """Megatron writes every setting as text: "8", "True", "[0, 1]", but also "torch.bfloat16"."""
+    if not isinstance(value, str) or len(value) > 2000:
+        return value
+    text = value.strip()
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"-?[0-9]{1,18}(?:\.0*)?", text):
+        return int(text.partition(".")[0])
+    return ast.literal_eval(text) if re.fullmatch(r"\[[01](?:, ?[01])*\]", text) else text
+
+
+def at_path(document: Any, path: str) -> Any:
+    for key in path.split("."):
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
+def translate(document: dict[str, Any], complain: Callable[[str], None]) -> dict[str, Any]:
+    """A framework's settings, flat or nested, in our vocabulary. Unknown ones are absent."""
+
+    def found(paths: tuple[str, ...]) -> list[Any]:
+        values = (literal(at_path(document, path)) for path in paths)
+        return [value for value in values if value is not None]
+
+    config = {}
+    for key, (kind, paths) in VOCABULARY.items():
+        if values := found(paths):
+            value = values[0]
+            if isinstance(value, float) and math.isfinite(value) and value == int(value):
+                value = int(value)
+            if fits(value, kind):
+                config[key] = value
+            else:
+                complain(key)
+    for name in _PRECISIONS:
+        if any(found((name, f"mixed_precision.{name}", f"model.{name}"))):
+            config.setdefault("precision", name)
+    if switches := found(_ANY_PROFILER):
+        config["profiling_enabled"] = True in switches
+    if config.get("profiling_enabled"):
+        config["profiler"] = "torch" if True in found(_TORCH_PROFILER) else "nsys"
+    return config
+
+
+def fits(value: Any, kind: type | tuple[type, ...]) -> bool:
+    if type(value) not in (kind if isinstance(kind, tuple) else (kind,)):
+        return False
+    if isinstance(value, list):
+        return all(type(item) is int and item in (0, 1) for item in value)
+    return len(value) < 300 if isinstance(value, str) else abs(value) < 1 << 40

@@ -1,0 +1,146 @@
+"""TensorBoard event files, through tbparse.
+
+tbparse stops at a damaged record without a word, so the framing is checked here first, and a
+damaged file's sound records are handed over as a file of their own.
+"""
+
+import gc
+import re
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from google_crc32c import value as crc32c
+
+from tracekit import limits, schema
+from tracekit.errors import TracekitError
+from tracekit.readers import config
+from tracekit.readers.base import TABLES, Capture, Info, Options
+from tracekit.readers.stream import Stream
+
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+_LIKELY_HEADER = re.compile(rb"(?=[^\0]...\0\0\0\0|\0[^\0]..\0\0\0\0)", re.DOTALL)
+
+
+def recognise(path: Path, head: bytes) -> Info | None:
+    framed = b"brain.Event:" in head[:64] and _length(head, 0) is not None
+    return Info() if framed or ("tfevents" in path.name and head) else None
+
+
+def read(path: Path, options: Options) -> list[Capture]:
+    info, stream = Info(), Stream(path, text=False)
+    frames = _Frames(stream)
+    first = [record for i, record in enumerate(frames) if i < 4]
+    if not first:
+        raise TracekitError("it holds no whole TensorBoard record. Copy it again.")
+    stream.report_damage(info, cut=frames.cut, kept=f"the {frames.count:,} records")
+    info.report(
+        "corrupt",
+        "Some records fail their checksum and are left out. The rest were kept.",
+        frames.damaged,
+    )
+    if not info.problems and "tfevents" in path.name and frames.size == path.stat().st_size:
+        scalars = _parse(path, first, info)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            sound = Path(folder) / "events.out.tfevents"
+            with sound.open("wb") as file:
+                file.writelines(_Frames(Stream(path, text=False)))
+            scalars = _parse(sound, first, info)
+    if len(scalars):
+        times = np.nan_to_num(scalars["wall_time"].to_numpy()).clip(0, 4e9)
+        info.start_ns, info.end_ns = int(times.min() * 1e9), int(times.max() * 1e9)
+    return [Capture(info, {"scalars": scalars})]
+
+
+def _parse(path: Path, first: list[bytes], info: Info) -> pd.DataFrame:
+    from google.protobuf.message import DecodeError
+    from tbparse import SummaryReader
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.util.tensor_util import make_ndarray
+
+    collecting = gc.isenabled()
+    gc.disable()  # Millions of small objects, none in a cycle.
+    try:
+        reader: Any = SummaryReader(str(path))
+        rows = {
+            tag: [(event.step, event.value, event.wall_time) for event in events]
+            for tag, events in reader.get_raw_events("scalars").items()
+        }
+        texts = {}
+        for tag, events in reader.get_raw_events("tensors").items():
+            for event in events:
+                if all(dim.size == 1 for dim in event.tensor_proto.tensor_shape.dim):
+                    value = make_ndarray(event.tensor_proto).item()
+                    if isinstance(value, bytes):
+                        texts[tag.removesuffix("/text_summary")] = value.decode(errors="replace")
+                    else:
+                        rows.setdefault(tag, []).append((event.step, float(value), event.wall_time))
+        config.absorb(texts, info)
+        for event in (Event.FromString(record[_HEADER.size : -_FOOTER.size]) for record in first):
+            if event.session_log.status == event.session_log.START:
+                info.replaces_from = event.step
+    except (DecodeError, ValueError, TypeError, KeyError, AssertionError) as error:
+        raise TracekitError(f"tbparse cannot read its records ({type(error).__name__}).") from None
+    finally:
+        if collecting:
+            gc.enable()
+    values = np.array([row for own in rows.values() for row in own], dtype="i8,f8,f8")
+    tags = np.repeat(np.arange(len(rows)), [len(own) for own in rows.values()])
+    columns = {"step": values["f0"], "value": values["f1"], "wall_time": values["f2"]}
+    return TABLES["scalars"].build({"tag": schema.text(tags, list(rows)), **columns})
+
+
+class _Frames:
+    """The records that pass their checksums, with their framing."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.count = self.damaged = self.size = 0
+        self.cut = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        data, in_step, largest = b"", True, limits.RECORD_BYTES.value
+        for block in self._stream:
+            self.size += len(block)
+            data, at = data + block, 0
+            while at + _HEADER.size <= len(data):
+                length = _length(data, at)
+                if length is None:
+                    self.damaged += in_step
+                    likely = _LIKELY_HEADER.search(data, at + 1)
+                    at, in_step = likely.start() if likely else len(data) - 7, False
+                    continue
+                if length > largest:
+                    limits.RECORD_BYTES.check(length)
+                body, in_step = at + _HEADER.size, True
+                end = body + length + _FOOTER.size
+                if end > len(data):
+                    break
+                if (
+                    _checksum(data[body : body + length])
+                    == _FOOTER.unpack_from(data, body + length)[0]
+                ):
+                    self.count += 1
+                    yield data[at:end]
+                else:
+                    self.damaged += 1
+                at = end
+            data = data[at:]
+        self.cut = bool(data) and in_step
+
+
+def _length(data: bytes, at: int) -> int | None:
+    length, checksum = _HEADER.unpack_from(data, at) if len(data) >= at + _HEADER.size else (0, -1)
+    return length if _checksum(data[at : at + 8]) == checksum else None
+
+
+def _checksum(data: bytes) -> int:
+    """TFRecord's masked CRC-32C."""
+    crc = crc32c(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
