@@ -1,4 +1,4 @@
-"""A seeded simulator of one small Megatron MoE job, which knows its own true figures.
+"""A seeded simulator of a Megatron job and a TensorRT-LLM server, which knows their true figures.
 
 It imports nothing from tracekit, so that tests can check one against the other.
 """
@@ -9,10 +9,19 @@ from .bridge import write_bridge_run
 from .faults import FAULTS
 from .kineto import write_traces
 from .primus import write_primus_run
+from .serving import write_serving
 from .simulation import Simulation, simulate
 from .vendors import VENDORS
 
-__all__ = ["FAULTS", "VENDORS", "Simulation", "simulate", "write_run", "write_traces"]
+__all__ = [
+    "FAULTS",
+    "VENDORS",
+    "Simulation",
+    "simulate",
+    "write_run",
+    "write_serving",
+    "write_traces",
+]
 
 
 def write_run(sim: Simulation, folder: Path | str) -> Path:

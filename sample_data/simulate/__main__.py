@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import FAULTS, VENDORS, simulate, write_run
+from . import FAULTS, VENDORS, simulate, write_run, write_serving
 
 
 def main() -> None:
@@ -16,6 +16,9 @@ def main() -> None:
         sim = simulate(vendor, seed=args.seed, fault=args.fault)
         folder = write_run(sim, args.output / vendor)
         print(f"{folder}: simulated step of {sim.truth.mean_step_ns / 1e6:.2f} ms")
+    if not args.fault:  # The faults are those of training.
+        folder = args.output / "trtllm"
+        print(f"{folder}: simulated workers {', '.join(write_serving(folder, args.seed))}")
 
 
 if __name__ == "__main__":
