@@ -2,6 +2,9 @@
 
 import gzip
 import json
+import sqlite3
+from collections import defaultdict
+from contextlib import closing
 from itertools import count
 
 import pandas as pd
@@ -133,3 +136,55 @@ def megatron_log(times_ms, prefix="", **arguments):
         for n, ms in times_ms.items()
     ]
     return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def nsys_export(path, processes, began_ns=0, **tables):
+    """Kineto-style events by process id, as an nsys export. `tables` adds (columns, rows)."""
+    strings = defaultdict(count(1).__next__)
+    shared = "start, end, deviceId, streamId, correlationId, globalPid"
+    rows = {
+        "CUPTI_ACTIVITY_KIND_KERNEL": (f"{shared}, demangledName", []),
+        "CUPTI_ACTIVITY_KIND_MEMCPY": (f"{shared}, bytes, copyKind, srcKind, dstKind", []),
+        "CUPTI_ACTIVITY_KIND_RUNTIME": (
+            "start, end, eventClass, globalTid, correlationId, nameId",
+            [],
+        ),
+        "NVTX_EVENTS": ("start, end, eventType, globalTid, text, textId", []),
+    }
+    kernels, copies, calls, ranges = (own for _, own in rows.values())
+    for pid, events in processes.items():
+        process = (1 << 48) + (pid << 24)
+        for i, e in enumerate(flat(events)):
+            args, start = e["args"], round(e["ts"] * 1000)
+            times = start, None if args.get("open") else start + round(e["dur"] * 1000)
+            gpu = (*times, args.get("device"), args.get("stream"), args.get("correlation"), process)
+            if e["cat"] == "kernel":
+                kernels.append((*gpu, strings[e["name"]]))
+            elif e["cat"] == "gpu_memcpy":
+                copies.append((*gpu, args["bytes"], args.get("copy_kind", 1), 1, 2))
+            elif e["cat"] == "cuda_runtime":
+                name = strings[e["name"] + "_v7000"]
+                calls.append(
+                    (
+                        *times,
+                        args.get("event_class", 0),
+                        process + e["tid"],
+                        args["correlation"],
+                        name,
+                    )
+                )
+            else:
+                name = e["name"] + f", seq = 3, op_id = {i}" * (e["cat"] == "cpu_op")
+                name += f", sizes = {args['Input Dims']}" if "Input Dims" in args else ""
+                label = (name, None) if i % 2 else (None, strings[name])
+                ranges.append((*times, 59, process + e["tid"], *label))
+    rows["StringIds"] = "id INTEGER PRIMARY KEY, value", [(n, text) for text, n in strings.items()]
+    rows["TARGET_INFO_SESSION_START_TIME"] = "utcEpochNs", [(began_ns,)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(path)) as database, database:
+        for table, (columns, own) in (rows | tables).items():
+            if own or table == "StringIds":  # As in nsys, a table with no rows is absent.
+                database.execute(f"CREATE TABLE {table} ({columns})")
+                marks = ", ".join("?" for _ in columns.split(","))
+                database.executemany(f"INSERT INTO {table} VALUES ({marks})", own[::-1])
+    return path

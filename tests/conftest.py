@@ -15,6 +15,13 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRACEKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def needs(present, what):
     """Skip without something that a laptop may lack, but never in CI."""
     if not present:

@@ -43,7 +43,9 @@ def test_odd_steps(corpus):
     stub = tk.load(corpus / "kineto/mi250-stream0.json.gz")
     assert stub.steps["complete"].tolist() == [True, False]
     assert round(tk.step_stats(stub)["mean"][0], 2) == 9.29
-    assert len(tk.load(corpus / "kineto/mi300x-sglang-graph.json.gz").steps) == 1
+    assert tk.load(corpus / "kineto/mi300x-sglang-graph.json.gz").steps["note"].tolist() == [
+        "unreliable: a lone step whose idle time lies in one gap"
+    ]
     lone = tk.load(corpus / "kineto/mi300x-vllm-graph.json.gz")
     assert "unreliable_step" in codes(lone)
     assert "unreliable" in tk.step_stats(lone)["note"][0]

@@ -119,3 +119,32 @@ def test_unrelated_runs_are_listed_and_not_loaded_together(tmp_path):
         == runs["files"].tolist()
         == [1, 1, 2, 2]
     )
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["node8/tensorboard/e.tfevents", "node16/tensorboard/e.tfevents"],
+        ["llama/tensorboard/e.tfevents", "resnet/rank-0.json"],
+        ["trace_bs_8.json", "trace_bs_64.json"],
+        ["llama-8.log", "llama-70.log"],
+    ],
+)
+def test_neighbours_that_are_not_one_job(tmp_path, files):
+    for n, name in enumerate(files, start=1):
+        if name.endswith(".json"):
+            trace(tmp_path / name, 0, at=n * HOUR)
+        elif name.endswith(".log"):
+            text_file(tmp_path / name, megatron_log({1: n}))
+        else:
+            event_file(tmp_path / name, {"iteration-time": {1: n}})
+    assert len(tk.find_runs(tmp_path)) == 2
+
+
+def test_files_of_different_times_are_dropped_or_flagged(tmp_path):
+    trace(tmp_path / "rank-0.json", 0), trace(tmp_path / "rank-1.json", 1, at=HOUR // 10)
+    assert tk.load(tmp_path).ranks == [1]
+    trace(tmp_path / "rank-1.json", 1, step=20, at=HOUR)
+    assert codes(tk.load(tmp_path))["different_times"] == 2
+    event_file(tmp_path / "checkpoints/tensorboard/e.tfevents", {"iteration-time": {1: 1}}, 1.76e9)
+    assert "different_times" in codes(tk.load(tmp_path, ranks=0))

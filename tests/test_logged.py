@@ -293,3 +293,47 @@ def test_real_logs(corpus):
     bridge = tk.load(corpus / "logs/bridge.log").config
     assert bridge == tk.load(corpus / "logs/ConfigContainer.yaml").config
     assert bridge["seq_length"] == 1024
+
+
+def test_steps_left_over_from_an_earlier_attempt_are_excluded(tmp_path):
+    event_file(tmp_path / "a.tfevents", {"iteration-time": dict.fromkeys(range(1, 31), 2.0)})
+    event_file(tmp_path / "b.tfevents", {"iteration-time": FLAT}, began=5000)
+    run = tk.load(tmp_path)
+    assert (counted(run), codes(run)["older_attempt"]) == (list(range(6, 21)), 10)
+    assert len(tk.training_report(run)["steps"]) == 30
+
+
+def test_a_resume_on_other_hardware_is_not_pooled(tmp_path):
+    text_file(tmp_path / "slurm-1.out", megatron_log(FLAT, seq_length=8, world_size=8))
+    text_file(
+        tmp_path / "slurm-2.out",
+        megatron_log({20 + n: 1 for n in FLAT}, seq_length=8, world_size=16),
+    )
+    assert counted(tk.load(tmp_path)) == list(range(26, 41))
+
+
+@pytest.mark.parametrize("second", ["slurm-1.out", "slurm-2.out"])
+def test_settings_of_a_start_that_never_ran_are_not_used(tmp_path, second):
+    text_file(tmp_path / "slurm-1.out", megatron_log(FLAT, seq_length=4096))
+    with (tmp_path / second).open("a") as file:
+        file.write(megatron_log({}, seq_length=8192))
+    assert tk.load(tmp_path).config["seq_length"] == 4096
+
+
+def test_a_resume_without_tensorboard_comes_from_its_log(tmp_path):
+    event_file(tmp_path / "tensorboard" / EVENTS, {"iteration-time": FLAT})
+    text_file(tmp_path / "slurm-2.out", megatron_log({21: 7, 22: 7}))
+    assert counted(tk.load(tmp_path)) == list(range(6, 23))
+
+
+def test_the_window_recurs_when_a_log_is_resumed(tmp_path):
+    settings = {"profile": True, "use_pytorch_profiler": True, "seq_length": 8}
+    settings |= {"profile_step_start": 10, "profile_step_end": 12}
+    log = megatron_log(FLAT, **settings) + megatron_log({20 + n: 1 for n in FLAT}, **settings)
+    assert counted(tk.load(text_file(tmp_path / "job.out", log))) == [
+        6,
+        7,
+        8,
+        *range(15, 29),
+        *range(35, 41),
+    ]

@@ -97,3 +97,22 @@ def test_outputs_never_replace_inputs_or_leave_scraps(tmp_path):
         with pytest.raises(tk.TracekitError, match=message):
             tk.report(run, tmp_path / path)
     assert [path.name for path in tmp_path.iterdir()] == ["trace.json"]
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("nsys/a100-lm-graphs.sqlite", "--cuda-graph-trace=node"),
+        ("nsys/no-kernels.sqlite", "no GPU work"),
+        ("nsys/2gpu-fsdp.sqlite", "No step markers"),
+        ("chakra/chakra.0.et", "Longest chain"),
+        ("chakra/resnet-1.1.0.json.gz", "have no durations"),
+        ("memory/transformer.pickle", "no Kineto or nsys trace"),
+        ("tensorboard/nemo2", "359.8 ms"),
+        ("kineto/cpu-only.json.gz", "no GPU work"),
+    ],
+)
+def test_a_report_says_what_its_files_cannot_tell(corpus, tmp_path, name, says):
+    assert says in tk.report(tk.load(corpus / name), tmp_path / "r.html").read_text(
+        encoding="utf-8"
+    )

@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tracekit.analysis.chakra import chakra_breakdown, chakra_chain
 from tracekit.analysis.cloudai import training_report
 from tracekit.analysis.gpu_time import gpu_time
 from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.memory import memory_peak, memory_usage
 from tracekit.analysis.step_time import step_stats, step_times
 from tracekit.classify import Rule
 from tracekit.errors import TracekitError, TracekitWarning
@@ -23,10 +25,14 @@ __all__ = [
     "TracekitError",
     "TracekitWarning",
     "__version__",
+    "chakra_breakdown",
+    "chakra_chain",
     "find_runs",
     "gpu_time",
     "kernel_breakdown",
     "load",
+    "memory_peak",
+    "memory_usage",
     "plot",
     "report",
     "step_stats",

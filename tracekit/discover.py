@@ -12,6 +12,7 @@ from pathlib import Path
 from tracekit import readers
 from tracekit.errors import TracekitError
 from tracekit.problems import Problem
+from tracekit.readers import nsys
 from tracekit.readers.base import Info
 from tracekit.readers.stream import Stream
 
@@ -19,10 +20,11 @@ PathLike = str | os.PathLike[str]
 
 # Checkpoints, datasets and code can be huge, and are never opened.
 _CLOSED_FOLDER = re.compile(
-    r"\..*|checkpoints?|ckpts?|iter_\d{7}|datasets?|data_cache|index_mappings|wandb"
+    r"checkpoints?|ckpts?|iter_\d{7}|datasets?|data_cache|index_mappings|wandb"
     r"|__pycache__|site-packages|node_modules",
     re.IGNORECASE,
 )
+_EVENTS = re.compile(r"^(?:tensorboard|tb|tb_logs)$|tfevents")  # Some jobs log among them.
 _CLOSED_FILE = re.compile(
     r"\.(?:pth?|ckpt|distcp|safetensors|nemo|bin|idx|np[yz]|parquet|arrow|jsonl|tfrecord|h5|onnx"
     r"|engine|tar|tgz|zip|sqsh|sif|so|pyc?|sh|ipynb|html|png|jpg|pdf|xlsx|csv|md)(?:\.gz)?$",
@@ -30,11 +32,12 @@ _CLOSED_FILE = re.compile(
 )
 # A file so named that cannot be read is a loss; any other is none of our business.
 _MEANT_FOR_US = re.compile(
-    r"(?:rank|worker|trace).*\.json(?:\.gz)?$|\.json\.gz$|\.sqlite$|tfevents|\.et$"
+    r"(?:rank|worker|trace).*\.json(?:\.gz)?$|\.json\.gz$|\.sqlite$|\.nsys-rep$|(?:memory|snapshot).*\.pickle$|tfevents|\.et$"
     r"|^(?:ConfigContainer.yaml|nemo_config.json|test-run.toml)$",
     re.IGNORECASE,
 )
 _RANK_IN_NAME = (
+    re.compile(r"nsys_worker_proc_(?:[A-Za-z]+_)?(?:\d+_)?(\d{1,7})\."),
     re.compile(r"(?<![a-z])(?<!local_)(?<!local-)rank[-_ =\[]?(\d{1,7})(?!\d)", re.IGNORECASE),
     re.compile(r"(?<![a-z])worker[-_]?(\d{1,7})(?!\d)", re.IGNORECASE),
 )
@@ -59,7 +62,8 @@ class Source:
 
     @property
     def stated_rank(self) -> int | None:
-        return self.named_rank if self.peeked.rank is None else self.peeked.rank
+        ranks = (self.peeked.rank, self.named_rank, self.peeked.rank_hint)
+        return next((rank for rank in ranks if rank is not None), None)
 
     @property
     def content(self) -> Hashable:
@@ -148,10 +152,10 @@ def _walk(root: Path, seen: set[tuple[int, int]], found: Found) -> Iterator[Path
             seen.add((status.st_dev, status.st_ino))
             if stat.S_ISREG(status.st_mode) and not _CLOSED_FILE.search(path.name):
                 yield path
-            elif stat.S_ISDIR(status.st_mode) and (
-                path == root or not _CLOSED_FOLDER.fullmatch(path.name)
-            ):
+            elif stat.S_ISDIR(status.st_mode) and (path == root or not path.name.startswith(".")):
                 children = sorted(path.iterdir(), reverse=True)
+                if path != root and _CLOSED_FOLDER.fullmatch(path.name):
+                    children = [child for child in children if _EVENTS.search(child.name)]
                 links += [c for c in children[::-1] if c.is_symlink() and _leads_down(c, root)]
                 pending += [child for child in children if not child.is_symlink()]
         except OSError as error:
@@ -170,7 +174,10 @@ def _leads_down(link: Path, root: Path) -> bool:
 def _examine(path: Path, root: Path, found: Found) -> None:
     try:
         source = _identify(path)
-        found.sources.setdefault(root, []).append(source)
+        if source.format != "nsys-rep" or not (export := nsys.export_beside(path)):
+            found.sources.setdefault(root, []).append(source)
+        elif path == root:  # In a folder, the export is found by itself.
+            _examine(export, root, found)
     except (OSError, TracekitError) as error:
         if path == root or _MEANT_FOR_US.search(path.name):
             found.failures.append(failure(path, error))

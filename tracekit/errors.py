@@ -7,3 +7,9 @@ class TracekitError(Exception):
 
 class TracekitWarning(UserWarning):
     """A load lost data. `run.problems` has the details."""
+
+
+def missing_extra(feature: str, extra: str) -> TracekitError:
+    return TracekitError(
+        f'{feature} needs the [{extra}] extra. In tracekit\'s folder, run: pip install ".[{extra}]"'
+    )

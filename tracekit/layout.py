@@ -11,6 +11,7 @@ from typing import TypeVar
 from tracekit.discover import Source
 from tracekit.problems import Problem
 from tracekit.readers import FORMATS
+from tracekit.text import some
 
 T = TypeVar("T")
 
@@ -19,9 +20,18 @@ _INNER = re.compile(
     r"(?:^|/)(?:logs/[^/]+/rank-\d+|logs/master|(?:tb|tb_logs|tensorboard)/(?:default|train|val\w*)"
     r"|tb|tb_logs|tensorboard|lightning_logs|(?:py)?torch_profiler?|nsys(?:_profile)?|chakra|kineto"
     r"|logs?|configs?|traces?|profil(?:e|es|er|ing|e_trace)|memory_snapshot|metadata|device|host"
-    r"|(?:iteration|step|rank|node)[-_]?\d+)$",
+    r"|rank[-_]?\d+)$",
     re.IGNORECASE,
 )
+# Only as a file's own folder: with inner folders of its own, node8 is a job of a sweep.
+_INNERMOST = re.compile(r"(?:^|/)(?:iteration|step|node)[-_]?\d+$", re.IGNORECASE)
+# Numbers in a name that vary within one job: ids, times, ranks and steps, but not "llama-70".
+_VARYING = re.compile(
+    r"\d{4,}(?:[-_.]\d+)*|^\d+|(?:rank|node|worker|step|iter|iteration|gpu|trace|report|profile"
+    r"|snapshot|slurm|log|job|eg|et)[-_\[]?\d+|\.\d+(?=\.\w+$)",
+    re.IGNORECASE,
+)
+_HEADER_ONLY_BYTES = 88  # An event file that has logged nothing.
 # A folder for each attempt: NeMo-Run's, torchtitan's, Lightning's.
 _ATTEMPT = re.compile(
     r"/(?P<name>[^/]+)/(?P<run>(?P=name)_\d{9,}(?=/))"
@@ -42,8 +52,8 @@ class Job:
 
 
 def find_jobs(root: Path, sources: list[Source]) -> list[Job]:
-    sources, older = _newest_attempts(sources)
     anchors = {s.path.parent for s in sources if s.path.name == "test-run.toml"}
+    sources, older = _newest_attempts(sources, anchors)
     homes = _group(sources, lambda source: _home(source.path, root, anchors))
     jobs = _merge(root, homes, anchors)
     for job in jobs:
@@ -88,22 +98,32 @@ def _attempt(path: Path) -> Path | None:
     return Path(found.string[: found.end()]) if found else None
 
 
-def _newest_attempts(sources: list[Source]) -> tuple[list[Source], list[Problem]]:
+def _newest_attempts(
+    sources: list[Source], anchors: set[Path]
+) -> tuple[list[Source], list[Problem]]:
     """Of the attempt folders side by side, keep the newest that has more than a config."""
     attempts = _group(sources, lambda source: _attempt(source.path))
     folders = [folder for folder in attempts if folder]
 
     def age(folder: Path) -> tuple[bool, list[int]]:
-        return _kinds(attempts[folder]) != {"config"}, list(
-            map(int, re.findall(r"\d+", folder.name))
+        ran = any(s.format != "config" and s.bytes > _HEADER_ONLY_BYTES for s in attempts[folder])
+        return ran, list(map(int, re.findall(r"\d+", folder.name.removeprefix(folder.parent.name))))
+
+    def job(folder: Path) -> Path:
+        """In a CloudAI run's folder all experiments are attempts, whatever their names."""
+        experiments = folder.parent.parent
+        return (
+            experiments
+            if experiments.name == "experiments" and experiments.parent in anchors
+            else folder.parent
         )
 
-    newest = {folder.parent: folder for folder in sorted(folders, key=age)}
-    unused = [folder for folder in folders if newest[folder.parent] != folder]
+    newest = {job(folder): folder for folder in sorted(folders, key=age)}
+    unused = [folder for folder in folders if newest[job(folder)] != folder]
     problems = [
         Problem(
             "older_attempt",
-            f"Another attempt of the job than {newest[folder.parent].name}; not used. Load its "
+            f"Another attempt of the job than {newest[job(folder)].name}; not used. Load its "
             "folder to see it.",
             file=str(folder),
         )
@@ -122,7 +142,7 @@ def _home(path: Path, root: Path, anchors: set[Path]) -> Path:
         return anchor
     attempt = _attempt(path)
     folder = attempt.parent if attempt and attempt.parent.is_relative_to(root) else path.parent
-    inside = folder.relative_to(root).as_posix()
+    inside = _INNERMOST.sub("", folder.relative_to(root).as_posix())
     while inner := _INNER.search(inside):
         inside = inside[: inner.start()]
     return root / inside
@@ -143,15 +163,22 @@ def _merge(folder: Path, homes: dict[Path, list[Source]], anchors: set[Path]) ->
     copies = {source.content for source in own}
     claims = [_claims(s for s in job.sources if s.content not in copies) for job in jobs]
     claims.append(_claims(source for source in own if source.format != "log"))
-    whole = [job for job in jobs if job.nested]
+    # A job's own folder is completed only by a log, or by more ranks.
+    kinds = {frozenset(_kinds(job.sources)) for job in jobs}
     if (
         len(jobs) > len(below)
         or _clash(claims)
-        or len({frozenset(_kinds(job.sources)) for job in whole}) > 1
-        or sum(job.path in anchors for job in jobs) > 1
+        or (any(job.nested for job in jobs) and len(kinds - {frozenset(["log"])}) > 1)
+        or (len(jobs) > 1 and any(job.path in anchors for job in jobs))
     ):
         return here + jobs
-    return [Job(folder, [s for job in here + jobs for s in job.sources], nested=True)]
+    merged = Job(folder, [s for job in here + jobs for s in job.sources], nested=True)
+    merged.problems = [problem for job in jobs for problem in job.problems]
+    if len(kinds) > 1:
+        names = some(str(job.path.relative_to(folder)) for job in jobs)
+        message = f"These folders complete each other and are taken as one job: {names}."
+        merged.problems.append(Problem("folders_joined", message, len(jobs), str(folder)))
+    return [merged]
 
 
 def _claims(sources: Iterable[Source]) -> set[tuple[str, int | None]]:
@@ -177,9 +204,7 @@ def _clash(claims: list[set[tuple[str, int | None]]]) -> bool:
 def _pattern(source: Source) -> str:
     """A file's name without what varies within a job."""
     name = _HANDLER_NAME.sub("*", source.path.name)
-    return re.sub(
-        r"(?<![a-z\d])\d+|(?<=rank)\d+|(?<=node)\d+|(?<=worker)\d+", "*", name, flags=re.I
-    )
+    return _VARYING.sub(lambda found: re.sub(r"\d+", "*", found[0]), name)
 
 
 def _split(job: Job) -> list[Job]:
@@ -195,11 +220,14 @@ def _split(job: Job) -> list[Job]:
     if leading == "log":
         unrelated = len({source.peeked.signature for source in main}) > 1
     else:
-        setups = {(s.format, s.peeked.world_size, tuple(s.peeked.devices[:1])) for s in main}
+        setups = {
+            (s.format.removesuffix("-rep"), s.peeked.world_size, tuple(s.peeked.devices[:1]))
+            for s in main
+        }
         stated = {setup for setup in setups if setup[1] or setup[2]}
         unrelated = (
             len(stated) > 1
-            or len({source.format for source in main}) > 1
+            or len({setup[0] for setup in setups}) > 1
             or _clash([_claims(own) for own in named.values()])
         )
     if len(named) < 2 or not unrelated:

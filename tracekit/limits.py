@@ -33,3 +33,6 @@ FILE_BYTES = Limit("the decompressed size", "TRACEKIT_MAX_FILE_BYTES", 64 << 30,
 NESTING = Limit("the nesting depth", "TRACEKIT_MAX_NESTING", 200, "levels")
 CONFIG_BYTES = Limit("the config's size", "TRACEKIT_MAX_CONFIG_BYTES", 8 << 20, "bytes")
 YAML_NODES = Limit("the YAML, with aliases expanded,", "TRACEKIT_MAX_YAML_NODES", 500_000, "nodes")
+WHOLE_FILE_BYTES = Limit(
+    "the size of a snapshot or .et file", "TRACEKIT_MAX_SNAPSHOT_BYTES", 2 << 30, "bytes"
+)

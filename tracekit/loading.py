@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from tracekit import logged, markers, metrics, schema
+from tracekit import chakra_link, logged, markers, metrics, schema
 from tracekit.classify import load_rules
 from tracekit.classify.custom import RuleSource
 from tracekit.discover import Found, PathLike, Source, discover, expand, failure
@@ -22,7 +22,7 @@ from tracekit.ranks import assign_ranks, spell
 from tracekit.readers.base import Options
 from tracekit.run import Run
 from tracekit.text import printable, some
-from tracekit.traces import Numbers, Traces, choose, numbers
+from tracekit.traces import Numbers, RankTrace, Traces, choose, numbers
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -63,7 +63,7 @@ def load(
         markers.user_family(step_pattern)
     roots = expand(path)
     found = discover(roots)
-    job = _one_job(roots, found, worker)
+    job = _one_job(roots, found, None if pd.isna(worker) else worker)
     problems = found.failures + job.problems
 
     sources = [s for s in job.sources if not wanted or s.peeked.rank in (None, *wanted)]
@@ -73,6 +73,7 @@ def load(
     by_rank = assign_ranks(parts, problems, chosen=set(roots) == found.chosen)
     unread = {s.peeked.rank for s in set(job.sources) - set(sources) if s.peeked.rank is not None}
     present = {*by_rank, *unread}
+    with_timeline = {rank for rank, own in by_rank.items() if own[0].has("gpu")}
     choose(wanted, present, "rank")
     by_rank = {rank: own for rank, own in by_rank.items() if not wanted or rank in wanted}
 
@@ -81,13 +82,17 @@ def load(
     used: list[tuple[Part, int | None]] = [(p, rank) for rank, own in by_rank.items() for p in own]
     used += [(part, None) for part in records.parts]
     problems += _problems_of([part for part, _ in used], found)
-    problems += _missing_ranks(present, records.config.get("world_size", 0))
+    traces = Traces(by_rank, user_rules)
+    problems += _missing_ranks(
+        with_timeline | unread or present, records.config.get("world_size", 0)
+    )
+    problems += _chakra_links(traces) if traced else _no_timeline(by_rank)
     _announce_losses(problems, strict)
     files = schema.FILES.from_rows(
         (str(part.source.path), part.source.format, rank, part.source.bytes) for part, rank in used
     )
     name = name or " ".join(filter(None, [_default_name(roots), job.worker]))
-    return Run(name, Traces(by_rank, user_rules), records, files, problems)
+    return Run(name, traces, records, files, problems)
 
 
 def find_runs(path: Paths) -> pd.DataFrame:
@@ -179,6 +184,35 @@ def _missing_ranks(present: set[int], world_size: int) -> list[Problem]:
     missing = set(expected) - present if present else set()
     message = f"No trace of rank {spell(missing)}. Figures cover the other ranks only."
     return [Problem("missing_ranks", message, len(missing))] if missing else []
+
+
+def _chakra_links(traces: Traces) -> list[Problem]:
+    paths = {r: p.source.path for r, own in traces.parts.items() for p in own if p.has("nodes")}
+    counts = traces.reduce(_linked_ops, ranks=list(paths)) if paths else []
+    return [
+        Problem(
+            "chakra_linked",
+            f"{linked:,} of the trace's {ops:,} ops ({1000 * linked // max(ops, 1) / 10:g}%) are linked to "
+            "Chakra nodes." + " The two are not of the same process and steps." * (not linked),
+            linked,
+            str(path),
+        )
+        for path, (linked, ops) in zip(paths.values(), counts, strict=True)
+    ]
+
+
+def _linked_ops(trace: RankTrace) -> tuple[int, int]:
+    return int((trace.node_rows >= 0).sum()), int(chakra_link.linkable(trace.host).sum())
+
+
+def _no_timeline(by_rank: dict[int, list[Part]]) -> list[Problem]:
+    message = (
+        "There is no Kineto or nsys trace, so GPU time, kernels, overlap and profiled steps are "
+        "unknown."
+    )
+    if any(part.source.format == "chakra-json" for own in by_rank.values() for part in own):
+        message += " Chakra nodes get their durations from the Kineto trace of the same process."
+    return [Problem("no_timeline", message)]
 
 
 def _nothing_to_load(roots: list[Path], found: Found, problems: list[Problem]) -> TracekitError:

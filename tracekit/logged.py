@@ -4,9 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from tracekit import metrics, schema
+from tracekit import metrics
+from tracekit.attempts import (
+    agreeing,
+    check_dates,
+    first_step,
+    last_step,
+    latest_logs,
+    merge_scalars,
+    one_writer,
+    stale_steps,
+)
 from tracekit.errors import TracekitError
 from tracekit.parts import Part
 from tracekit.problems import Problem
@@ -30,6 +41,7 @@ class Logged:
     tags: dict[str, tuple[str, float]]
     windows: list[Window] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
+    stale: list[int] = field(default_factory=list)  # Steps that only an earlier attempt logged.
 
     def series(self, metric: str) -> pd.Series:
         """A metric by step, in its own unit."""
@@ -39,6 +51,7 @@ class Logged:
 
 def check_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The user's own settings, which must be in the vocabulary."""
+    config = {k: v.item() if isinstance(v, np.generic) else v for k, v in config.items()}
     for key, value in config.items():
         if key not in settings.VOCABULARY:
             raise TracekitError(
@@ -58,26 +71,26 @@ def gather(
     overrides: dict[str, Any],
     problems: list[Problem],
 ) -> Logged:
-    events = _one_writer([p for p in parts if p.source.format == "tensorboard"], problems)
-    logs = _latest_logs([p for p in parts if p.source.format == "log"], problems)
-    files = [p for p in parts if p.source.format == "config"]
-    scalars = _merge(events, "tensorboard", problems)
-    printed = _merge(logs, "log", problems)
-    # Event files are more precise. A log gives the tags that they lack.
-    scalars = schema.concat([scalars, printed[~printed["tag"].isin(scalars["tag"].unique())]])
+    events = one_writer([p for p in parts if p.source.format == "tensorboard"], problems)
+    logs = latest_logs([p for p in parts if p.source.format == "log"], problems)
+    scalars = merge_scalars(events, logs, problems)
     present = set(scalars["tag"].unique())
     framework, found = metrics.detect(present)
     if absent := [tag for tag, _ in tags.values() if tag not in present]:
         raise TracekitError(f"The run has no tag {absent[0]!r}. See run.scalars for those it has.")
-    # The launcher knows what was asked for; the framework, what was run.
-    ordered = sorted(
-        [*files, *logs, *events], key=lambda p: "test_template_name" not in p.info.config
-    )
+    time_tag = (found | tags).get("step_ms", ("",))[0]
+    timed = [p for p in events if time_tag in p.info.tags]
+    timed += [p for p in logs if time_tag in p.info.tags and first_step(p) > last_step(timed)]
+    others = [p for p in parts if p.source.format == "config"] + [
+        p for p in logs + events if p not in timed
+    ]
+    ordered = agreeing(timed, others, problems)
     config = _complete(_settings(ordered), traces, overrides)
-    logged = Logged(schema.SCALARS.build(scalars), config, framework, found | tags)
-    logged.parts = [*events, *logs, *files]
+    logged = Logged(scalars, config, framework, found | tags, parts=[*timed, *others])
+    logged.stale = stale_steps(timed, logged.series("step_ms").index.to_numpy(), problems)
+    check_dates(events, traces, problems)
     if "step_ms" in logged.tags:
-        logged.windows = _windows(logged, traces, problems)
+        logged.windows = _windows(logged, timed, traces, problems)
         if not any(part.info.config for part in ordered):
             message = "No config was found, so batch sizes and the profiling window are unknown."
             problems.append(Problem("no_config", message))
@@ -88,87 +101,10 @@ def gather(
     return logged
 
 
-def _one_writer(parts: list[Part], problems: list[Problem]) -> list[Part]:
-    """Restarts follow one another. Files written at the same time are of other ranks or runs."""
-    ranks = {part.source.named_rank for part in parts if part.info.rows["scalars"]}
-    kept: list[Part] = []
-
-    def worth(part: Part) -> tuple[bool, int, int]:
-        timed = "step_ms" in metrics.detect(_tags(part))[1] if len(parts) > 1 else True
-        return timed, part.info.rows["scalars"], -(part.source.named_rank or 0)
-
-    for part in sorted(parts, key=worth, reverse=True):
-        rivals = (
-            other
-            for other in kept
-            if (len(ranks) > 1 and other.source.named_rank != part.source.named_rank)
-            or _at_once(part, other)
-        )
-        if rival := next((other for other in rivals if _tags(part) & _tags(other)), None):
-            message = f"Logged by another rank or run than {rival.source.path.name}; not used."
-            problems.append(Problem("other_writer", message, file=str(part.source.path)))
-        else:
-            kept.append(part)
-    return sorted(kept, key=lambda part: (part.info.end_ns or 0, part.source.path))
-
-
-def _tags(part: Part) -> set[str]:
-    return set(part.info.tags)
-
-
-def _at_once(a: Part, b: Part) -> bool:
-    """Whether two files logged the same steps over the same time."""
-    if a.info.start_ns is None or b.info.start_ns is None:
-        return False
-    (a0, a1), (b0, b1) = ((p.info.start_ns or 0, p.info.end_ns or 0) for p in (a, b))
-    together = min(a1, b1) - max(a0, b0) > min(a1 - a0, b1 - b0) / 2
-    return together and _first_step(a) == _first_step(b)
-
-
-def _first_step(part: Part) -> int:
-    return part.info.step_range[0] if part.info.step_range else 0
-
-
-def _latest_logs(parts: list[Part], problems: list[Problem]) -> list[Part]:
-    """A log that starts where an earlier one did is a retry, and takes its place."""
-    timed = [part for part in parts if part.info.step_range]
-    timed.sort(key=lambda p: (p.info.written or "", p.source.modified_ns, p.source.path))
-    kept: list[Part] = []
-    for part in timed:
-        same = next(
-            (p for p in kept if p.source.peeked.signature == part.source.peeked.signature), None
-        )
-        if same:  # One output, saved twice.
-            kept[kept.index(same)] = max(same, part, key=lambda p: p.info.rows["scalars"])
-            continue
-        while kept and _first_step(kept[-1]) >= _first_step(part):
-            message = (
-                f"From an earlier attempt, or another rank, than {part.source.path.name}; not used."
-            )
-            problems.append(Problem("older_attempt", message, file=str(kept.pop().source.path)))
-        kept.append(part)
-    return [part for part in parts if not part.info.step_range] + kept
-
-
-def _merge(parts: list[Part], origin: str, problems: list[Problem]) -> pd.DataFrame:
-    """Parts in order of time, as one table in which the latest value of a tag and step wins."""
-    frames: list[pd.DataFrame] = []
-    for part in parts:
-        if part.info.replaces_from is not None:
-            frames = [frame[frame["step"] < part.info.replaces_from] for frame in frames]
-        frames.append(part.table("scalars"))
-    table = schema.concat(frames or [schema.SCALARS.empty()])
-    table = table.sort_values(["tag", "step", "wall_time"], kind="stable")
-    latest = table[~table.duplicated(["tag", "step"], keep="last")]
-    if repeated := len(table) - len(latest):
-        message = "Some steps were logged again, as after a restart. The latest value is used."
-        problems.append(Problem("restarted", message, repeated))
-    return schema.SCALARS.build(latest.assign(origin=origin))
-
-
 def _settings(parts: list[Part]) -> dict[str, Any]:
+    """Later parts win. The launcher knows what was asked for; the framework, what was run."""
     config: dict[str, Any] = {}
-    for part in parts:
+    for part in sorted(parts, key=lambda part: "test_template_name" not in part.info.config):
         own = dict(part.info.config)
         # A framework has a window by default. It must not replace one that is in force.
         if config.get("profiling_enabled") and not own.get("profiling_enabled"):
@@ -199,7 +135,9 @@ def _complete(
     return {key: value for key, value in sorted(config.items()) if value is not None}
 
 
-def _windows(logged: Logged, traces: list[Part], problems: list[Problem]) -> list[Window]:
+def _windows(
+    logged: Logged, timed: list[Part], traces: list[Part], problems: list[Problem]
+) -> list[Window]:
     """Where the config and the traces say that a profiler ran, in logged steps."""
     config, offset = logged.config, logged.framework.profiler_offset
     stated = set()
@@ -212,7 +150,7 @@ def _windows(logged: Logged, traces: list[Part], problems: list[Problem]) -> lis
             profiler = "torch" if part.source.format == "kineto" else "nsys"
             if not any(a <= first and last <= b for a, b, _ in stated):
                 stated.add((first, last + 1, profiler))
-    if traces and not stated:
+    if (traces or config.get("profiling_enabled")) and not stated:
         message = (
             "A profiler ran, but nothing tells during which logged steps, so they still count. "
             "Give profiling_enabled, profiling_start_step and profiling_stop_step in config=."
@@ -220,11 +158,11 @@ def _windows(logged: Logged, traces: list[Part], problems: list[Problem]) -> lis
         problems.append(Problem("ambiguous_window", message))
     # The torch profiler counts from its process's start, so after a resume it runs later.
     interval = max(config.get("log_interval", 1), 1)
-    resumed = {_first_step(part) - 1 for part in logged.parts if part.info.step_range}
+    resumed = {step - 1 for part in timed for step in (first_step(part), *part.info.resumed_at)}
     windows = set()
     for start, stop, profiler in stated:
         torch = profiler == "torch"
-        windows.add(Window(start - torch, stop, profiler))
+        windows.add(Window(start - torch * logged.framework.profiler_warm_up, stop, profiler))
         for after in resumed if torch and offset == 0 else ():
             if (after := after - after % interval) >= stop:
                 windows.add(Window(after + start - 1, after + stop, profiler))

@@ -38,6 +38,13 @@ FAMILIES = (
         r"|(?:DECODE|TARGET_VERIFY) bs=(?P<generation>\d+)|[A-Z_]+\b)",
         serving=True,
     ),
+    # TensorRT-LLM, in its three forms
+    Family(
+        r"^\[Executor\] _forward_step(?: (?P<step>\d+))?: (?P<context>\d+) ctx reqs, "
+        r"(?:\d+ ctx tokens, )?(?P<generation>\d+) gen reqs",
+        serving=True,
+        partial=True,
+    ),
     # Megatron-Bridge
     Family(r"(?:^|\.)training_step_(?P<step>\d+)$"),
     Family(r"^megatron\..*\.train_step$"),

@@ -25,6 +25,7 @@ class Framework:
     how_to_log_time: str
     averages: bool = True  # A logged time is the mean since the last one, not one step's.
     profiler_offset: int | None = 0  # The logged step of ProfilerStep#0, if it is fixed.
+    profiler_warm_up: int = 1
 
     @property
     def mapping(self) -> dict[str, tuple[str, float]]:
@@ -76,6 +77,7 @@ FRAMEWORKS = (
         ),
         "torchtitan logs them only with metrics.enable_tensorboard",
         profiler_offset=1,
+        profiler_warm_up=3,
     ),
 )
 UNKNOWN = Framework(
@@ -89,6 +91,8 @@ UNKNOWN = Framework(
 
 def checked(tags: Tags) -> dict[str, tuple[str, float]]:
     """Each metric's tag with its factor."""
+    if not isinstance(tags, Mapping):
+        raise TracekitError('tags= takes a dict, such as {"loss": "train/loss"}.')
     pairs = {m: (tag, 1.0) if isinstance(tag, str) else tag for m, tag in tags.items()}
     for metric, pair in pairs.items():
         match pair:

@@ -9,11 +9,15 @@ from tracekit.prepare import prepare
 from tracekit.readers.base import TABLES, Info, Options
 
 
-@dataclass
+@dataclass(eq=False)
 class Part:
     source: Source
     info: Info
     tables: dict[str, pd.DataFrame]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.info.start_ns or 0, self.info.end_ns or 0
 
     def has(self, name: str) -> bool:
         return name in self.info.rows

@@ -42,7 +42,7 @@ class Run:
 
     @property
     def ranks(self) -> list[int]:
-        """The ranks that have a trace."""
+        """The ranks that have a trace, an execution trace or a snapshot."""
         return list(self._traces.parts)
 
     @property
@@ -78,6 +78,14 @@ class Run:
     @property
     def host_events(self) -> pd.DataFrame:
         return self._gather("host_events", "parent")
+
+    @property
+    def chakra_nodes(self) -> pd.DataFrame:
+        return self._gather("nodes", "host_row")
+
+    @property
+    def chakra_edges(self) -> pd.DataFrame:
+        return self._gather("edges")
 
     def _gather(self, table: str, *host_rows: str) -> pd.DataFrame:
         """All ranks of a table. The `host_rows` columns come to point into `host_events`."""
@@ -123,6 +131,7 @@ class Run:
             "Logged steps": f"{len(logged):,} ({logged[0]} to {logged[-1]})" if len(logged) else "",
             "Profiled steps": spell(steps["step"].tolist()) or "none",
             "Events": "{:,} GPU, {:,} host".format(*events) if any(events) else "",
+            "Chakra nodes": f"{self._rows('nodes'):,}" if self._rows("nodes") else "",
             "Files": ", ".join(f"{count} {name}" for name, count in formats.items())
             + f" ({files['bytes'].sum() / 1e6:,.1f} MB)",
         }

@@ -130,8 +130,8 @@ class Table:
 def _unknown(dtype: str, rows: int) -> Any:
     if dtype == TEXT:
         return text(np.full(rows, -1, dtype=np.int8), [])
-    if dtype == "Int64":
-        return integers(np.zeros(rows, dtype=np.int64), np.zeros(rows, dtype=bool))
+    if dtype == "Int64":  # Untouched zeros take no memory.
+        return pd.arrays.IntegerArray(np.zeros(rows, dtype=np.int64), np.ones(rows, dtype=bool))
     if rows and dtype != "float64":
         raise KeyError(f"a required {dtype} column is missing")
     return np.full(rows, np.nan) if rows else np.empty(0, dtype=dtype)
@@ -228,6 +228,54 @@ STEPS = Table(
         "context_requests": ("Int64", "requests in prefill"),
         "generation_requests": ("Int64", "requests in decode"),
         "note": (TEXT, "why it is incomplete or unreliable"),
+    }
+)
+
+CHAKRA_NODES = Table(
+    {
+        **_RANK,
+        "id": ("int64", "unique within the rank"),
+        "name": (TEXT, "name"),
+        "type": (TEXT, "compute, collective, send, recv, memory_load, memory_store or metadata"),
+        "parent": ("Int64", "id of the op that it runs inside"),
+        "thread": ("Int64", "the execution trace's own thread number"),
+        "start_ns": ("Int64", "start of its op in the Kineto trace"),
+        "dur_ns": ("Int64", "its own duration in the file, or that of its op"),
+        "gpu_dur_ns": ("Int64", "GPU work whose op it is"),
+        "host_row": ("Int64", "its op's row in `host_events`"),
+        "record_id": ("Int64", "PyTorch's `rf_id`"),
+        **{name: _INPUTS[name] for name in ("shape", "dtypes")},
+        **{name: spec for name, spec in _COLLECTIVE.items() if name != "peer"},
+    }
+)
+
+CHAKRA_EDGES = Table(
+    {
+        **_RANK,
+        "source": ("int64", "id of the node that comes first"),
+        "target": ("int64", "id of the node that depends on it"),
+        "kind": (TEXT, "control or data"),
+    }
+)
+
+_DEVICE = {"device": ("int64", "the GPU's id in the file")}
+MEMORY_USAGE = Table(
+    {
+        **_RANK,
+        **_DEVICE,
+        "time_ns": ("Int64", "when; NA where a snapshot has no times"),
+        "allocated_bytes": ("int64", "held by tensors"),
+        "reserved_bytes": ("int64", "held by PyTorch's allocator"),
+    }
+)
+
+MEMORY_PEAK = Table(
+    {
+        **_RANK,
+        **_DEVICE,
+        "line": (TEXT, "the innermost source line outside PyTorch"),
+        "count": ("int64", "blocks"),
+        "bytes": ("int64", "their size"),
     }
 )
 

@@ -19,6 +19,7 @@ _NEVER = np.iinfo(np.int64).min
 _PAUSE_NS = 10_000_000
 # A lone step is unreliable when this share of it is idle before its first or after its last work.
 _EDGE_IDLE = 0.25
+_ONE_GAP = 0.75  # Or when a single gap is this share of it.
 
 
 def find_steps(
@@ -81,6 +82,7 @@ def find_steps(
     note[missing[missing >= 0]] = "some of the GPU work that it launched was not recorded"
     if _ends_in_stub(host, host_start, host_end, index):
         note[-1] = "an empty stub at the end of the capture"
+    note[np.isin(host_start, info.open_ranges)] = "the capture stopped inside it"
     if info.truncated:
         note[max(index[linked].max(initial=0), 0) if len(gpu) else -1 :] = _CUT
         note[-1] = _CUT
@@ -92,7 +94,7 @@ def find_steps(
             "incomplete_step", f"Step {listed}: {reason}. Left out of averages.", len(which)
         )
     if len(ranges) == 1 and complete[0] and (index == 0).any():
-        note[0] = _edge_idle(start[0], end[0], gpu_start[index == 0], gpu_end[index == 0], info)
+        note[0] = _doubt(start[0], end[0], gpu_start[index == 0], gpu_end[index == 0], info)
 
     steps = {
         "step": numbers,
@@ -189,19 +191,23 @@ def _ends_in_stub(
     return bool(not worked and 2 * (end[last] - start[last]) < np.median((end - start)[:last]))
 
 
-def _edge_idle(
-    start: int, end: int, began: np.ndarray, ended: np.ndarray, info: Info
-) -> str | None:
-    idle = max(began.min() - start, 0) + max(end - ended.max(), 0)
-    if idle <= _EDGE_IDLE * (end - start):
+def _doubt(start: int, end: int, began: np.ndarray, ended: np.ndarray, info: Info) -> str | None:
+    gaps = Spans.union(began, ended).gaps(start, end)
+    lengths = gaps.end - gaps.start
+    at_edge = lengths[(gaps.start == start) | (gaps.end == end)].sum()
+    if at_edge > _EDGE_IDLE * (end - start):
+        idle, where = at_edge, "at the edge of the capture"
+    elif (idle := lengths.max(initial=0)) > _ONE_GAP * (end - start):
+        where = "in one gap"
+    else:
         return None
     info.report(
         "unreliable_step",
-        f"The only step has {idle / schema.NS_PER_MS:,.2f} ms of idle time at the edge of the "
-        "capture, where the GPU may have been running work that was not recorded. Its length and "
-        "idle time are unreliable; profile several steps.",
+        f"The only step has {idle / schema.NS_PER_MS:,.2f} ms of idle time {where}, which the "
+        "profiler may have caused, or filled with work that it did not record. The step's length "
+        "and idle time are unreliable; profile several steps.",
     )
-    return "unreliable: a lone step whose idle time lies at the edge of the capture"
+    return f"unreliable: a lone step whose idle time lies {where}"
 
 
 def _report_links(info: Info, leftover: int, stray: int, lost: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from tracekit import intervals, link, schema
+from tracekit import chakra_link, intervals, link, schema
 from tracekit.classify import Rule, categorize
 from tracekit.errors import TracekitError
 from tracekit.parts import Part
@@ -63,6 +63,8 @@ class RankTrace:
     def gpu(self) -> pd.DataFrame:
         """`launch_row` and `op_row` are rows of `host`."""
         gpu = self._joined("gpu")
+        if len(gpu) and len(self.node_rows):
+            gpu = chakra_link.described_kernels(gpu, self._nodes, self.node_rows)
         return self._with_rank(schema.GPU_EVENTS, gpu.join(categorize(gpu, self._rules)))
 
     @cached_property
@@ -81,6 +83,40 @@ class RankTrace:
             parent=schema.integers(parent, parent >= 0), step=schema.take(steps["step"], step)
         )
         return self._with_rank(schema.HOST_EVENTS, host)
+
+    @cached_property
+    def _nodes(self) -> pd.DataFrame:
+        return self._joined("nodes")
+
+    @cached_property
+    def node_rows(self) -> np.ndarray:
+        """Each node's row in `host`, or -1; empty unless both traces are of one process."""
+        pids = {part.info.pid for part in self.parts if part.has("nodes")}
+        if not self.timelines or self.timelines[0].info.pid not in pids:
+            return np.empty(0, dtype=np.int64)
+        return chakra_link.link_nodes(self._nodes, self.host)
+
+    @cached_property
+    def nodes(self) -> pd.DataFrame:
+        nodes = self._nodes
+        if len(self.node_rows):
+            nodes = chakra_link.timed_nodes(nodes, self.node_rows, self.host, self._joined("gpu"))
+        return self._with_rank(schema.CHAKRA_NODES, nodes)
+
+    @property
+    def edges(self) -> pd.DataFrame:
+        return self._with_rank(schema.CHAKRA_EDGES, self._joined("edges"))
+
+    @property
+    def memory(self) -> pd.DataFrame:
+        snapshots = [part.table("memory") for part in self.parts if part.has("live")]
+        return self._with_rank(
+            schema.MEMORY_USAGE, snapshots[0] if snapshots else self._joined("memory")
+        )
+
+    @property
+    def live(self) -> pd.DataFrame:
+        return self._with_rank(schema.MEMORY_PEAK, self._joined("live"))
 
     def _with_rank(self, table: schema.Table, frame: pd.DataFrame) -> pd.DataFrame:
         return table.build({**dict(frame.items()), "rank": np.full(len(frame), self.rank)})

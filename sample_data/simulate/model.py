@@ -89,7 +89,7 @@ class Model:
     def forward(self) -> Code:
         ops = self.ops
         args = TABLE, IDS, scalar(-1), scalar(False), scalar(False)
-        lookup = ops.streaming("aten::embedding", "embedding", "embedding", 1, *args)
+        lookup = ops.streaming("aten::embedding", "embedding", "elementwise", 1, *args)
         args = LOGITS, scalar(1), scalar(True)
         head: Code = [
             self.norm,

@@ -25,9 +25,7 @@ def kernel_breakdown(
     exceed the step. `overlap_free_ms` leaves out what a kernel shares with an earlier one of its
     own stream, as under dependent launch.
     """
-    keys = tuple(dict.fromkeys([by] if isinstance(by, str) else by))
-    if not keys or not set(keys) <= set(_KEYS):
-        raise TracekitError(f"kernel_breakdown cannot group by {by!r}. Use: {', '.join(_KEYS)}.")
+    keys = group_keys(by, _KEYS, "kernel_breakdown")
     sums = run._traces.table(sum_durations, keys, choose_steps(run, steps), ranks=ranks)
     grouped = sums.groupby(list(keys), observed=True, dropna=False)
     how = {"count": "sum", "total_ns": "sum", "min_ns": "min", "max_ns": "max"}
@@ -44,6 +42,14 @@ def kernel_breakdown(
     if not set(keys) <= {"rank", "step", "device"}:
         table = table.sort_values("total_ns", ascending=False, kind="stable")
     return run._label(schema.in_ms(table), by=list(keys))
+
+
+def group_keys(by: str | Sequence[str], allowed: Sequence[str], function: str) -> tuple[str, ...]:
+    """A `by=` argument, checked."""
+    keys = tuple(dict.fromkeys(by)) if isinstance(by, list | tuple) else (str(by),)
+    if not keys or not set(keys) <= set(allowed):
+        raise TracekitError(f"{function} cannot group by {by!r}. Use: {', '.join(allowed)}.")
+    return keys
 
 
 def _descriptions(keys: tuple[str, ...]) -> list[str]:

@@ -104,7 +104,7 @@ def logged_times(
     *,
     like_cloudai: bool = False,
 ) -> pd.DataFrame:
-    """`like_cloudai` tests a mean against an nsys window by its last step alone."""
+    """`like_cloudai` keeps stale steps, and tests a mean against nsys by its last step."""
     step = logged.series("step_ms").index.to_numpy()
     table = pd.DataFrame({m: logged.series(m).reindex(step).to_numpy() for m in metrics.METRICS})
     batches = logged.scalars[logged.scalars["tag"] == "batch-size"].set_index("step")["value"]
@@ -120,15 +120,27 @@ def logged_times(
         after = (first <= window.stop + exclude_post_profiling_steps) & (step > window.stop)
         excluded[after] = "after profiling"
         excluded[(first <= window.stop) & (step >= window.first)] = f"{window.profiler} profiler"
-    excluded[:exclude_start_steps] = "warm-up"
+    stale = np.isin(step, [] if like_cloudai else logged.stale)
+    excluded[stale] = "an earlier attempt"
+    excluded[np.flatnonzero(~stale)[:exclude_start_steps]] = "warm-up"
     return table.assign(
         step=step,
         source="logged",
         phase=None,
         batch=batches.reindex(step).to_numpy(),
         excluded=excluded,
-        note=[f"mean over {count} steps" if count > 1 else None for count in covers.tolist()],
+        note=_notes(step, covers, logged),
     )
+
+
+def _notes(step: np.ndarray, covers: np.ndarray, logged: Logged) -> list[str | None]:
+    notes = [f"mean over {count} steps" if count > 1 else None for count in covers.tolist()]
+    if logged.framework.name == "torchtitan" and len(step) > 1 and step[0] == 1 < covers[1]:
+        notes[:2] = ["too small: torchtitan divides it by a whole log_freq"] * 2
+    rates = logged.series("tflops_per_gpu").index
+    if logged.framework.name == "megatron" and step[:1].tolist() == [2] and 1 in rates:
+        notes[0] = "the mean of steps 1 and 2"
+    return notes
 
 
 def _steps_covered(step: np.ndarray, logged: Logged) -> np.ndarray:
@@ -137,7 +149,9 @@ def _steps_covered(step: np.ndarray, logged: Logged) -> np.ndarray:
         return np.ones(len(step), dtype=np.int64)
     gaps = np.diff(step)
     usual = logged.config.get("log_interval") or (int(np.median(gaps)) if len(gaps) else 1)
-    return np.clip(np.r_[step[0], gaps], 1, max(usual, 1))
+    gaps = np.r_[step[0], gaps]
+    regular = (gaps == np.r_[gaps[1:], -1]) | (gaps == np.r_[-1, gaps[:-1]])
+    return np.maximum(np.where(regular, gaps, np.minimum(gaps, usual)), 1)
 
 
 def _profiled_times(run: Run, ranks: Numbers, steps: Numbers) -> pd.DataFrame:

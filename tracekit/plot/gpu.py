@@ -93,10 +93,7 @@ def kernel_breakdown(table: pd.DataFrame, top: int = 20) -> go.Figure:
         height=style.rows_height(len(shown)),
     )
     columns = ["short_name" if key == "name" and "short_name" in shown else key for key in keys]
-    names = [
-        " · ".join(style.labels(row, 64 // len(keys) + 4))
-        for row in shown[columns].itertuples(index=False)
-    ]
+    names = style.row_labels(shown[columns])
     shown["about"] = [
         f"{name}<br>{count:,} calls, mean {1000 * mean:,.1f} µs"
         for name, count, mean in zip(names, shown["count"], shown["mean_ms"], strict=True)

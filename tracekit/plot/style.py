@@ -104,6 +104,32 @@ def name_rows(fig: go.Figure, names: list[str]) -> go.Figure:
     )
 
 
+def row_labels(keys: pd.DataFrame) -> list[str]:
+    width = 64 // len(keys.columns) + 4
+    return [" · ".join(labels(row, width)) for row in keys.itertuples(index=False)]
+
+
+def bars(
+    table: pd.DataFrame,
+    title: str,
+    axis: str,
+    names: list[str],
+    values: Iterable[float],
+    unit: str,
+    colour: str | list[str] = NEUTRAL,
+) -> go.Figure:
+    """One horizontal bar for each name, from the top."""
+    fig = figure(table, title, axis, height=rows_height(len(names)))
+    fig.add_bar(
+        x=list(values),
+        y=list(range(len(names))),
+        orientation="h",
+        marker_color=colour,
+        hovertemplate=f"%{{x:,.4~r}} {unit}<extra></extra>",
+    )
+    return name_rows(fig, names)
+
+
 def whole_ticks(fig: go.Figure, values: Iterable[int]) -> go.Figure:
     """Keep an axis of steps or ranks from showing 10.5."""
     distinct = set(values)

@@ -4,7 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracekit.readers import config, kineto, logs, tensorboard
+from tracekit.readers import (
+    chakra_json,
+    chakra_proto,
+    config,
+    kineto,
+    logs,
+    nsys,
+    snapshot,
+    tensorboard,
+)
 from tracekit.readers.base import Capture, Info, Options
 
 HEAD_BYTES = 256 << 10
@@ -27,6 +36,11 @@ class Format:
 FORMATS = {
     "kineto": Format("timeline", kineto.recognise, kineto.read),
     "tensorboard": Format("scalars", tensorboard.recognise, tensorboard.read),
+    "nsys": Format("timeline", nsys.recognise, nsys.read),
+    "nsys-rep": Format("timeline", nsys.recognise_report, nsys.read_report),
+    "chakra-json": Format("nodes", chakra_json.recognise, chakra_json.read),
+    "chakra-proto": Format("nodes", chakra_proto.recognise, chakra_proto.read),
+    "snapshot": Format("memory", snapshot.recognise, snapshot.read),
     "config": Format("config", config.recognise, config.read),
     "log": Format("log", logs.recognise, logs.read),
 }

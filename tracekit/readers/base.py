@@ -15,6 +15,10 @@ TABLES = {
     "gpu": schema.GPU_EVENTS.without("rank", "short_name", "category", "rule"),
     "host": schema.HOST_EVENTS.without("rank", "parent", "step"),
     "steps": schema.STEPS.without("rank"),
+    "nodes": schema.CHAKRA_NODES.without("rank"),
+    "edges": schema.CHAKRA_EDGES.without("rank"),
+    "memory": schema.MEMORY_USAGE.without("rank"),
+    "live": schema.MEMORY_PEAK.without("rank"),
     "scalars": schema.SCALARS.without("origin"),
 }
 SIMULATED = b"SIMULATED by tracekit"
@@ -31,6 +35,9 @@ class Info(msgspec.Struct):
     """The small facts about a capture, which stay in memory when its tables do not."""
 
     rank: int | None = None
+    rank_hint: int | None = None  # Weaker than a rank in the file's name.
+    shares_file: bool = False  # With other processes, so the file's rank is not its own.
+    open_ranges: list[int] = []  # The starts of ranges that never ended.
     world_size: int | None = None
     pid: int | None = None
     start_ns: int | None = None
@@ -44,6 +51,7 @@ class Info(msgspec.Struct):
     worker: str | None = None
     tags: list[str] = []
     replaces_from: int | None = None  # A restart's first step: earlier files end before it.
+    resumed_at: list[int] = []  # Steps at which a new process took over the same log.
     signature: str | None = None  # A log's first step, which tells copies from other jobs.
     written: str | None = None  # A log's last time stamp, in a zone that it does not give.
     rows: dict[str, int] = {}

@@ -36,7 +36,7 @@ def read_stream(stream: Stream, options: Options) -> Capture:
     records.report(info, "events")
     base_ns = _whole(member(records.outside, "baseTimeNanoseconds")) or 0
     tables = build_tables(columns, base_ns, info)
-    if not any(map(len, tables.values())):
+    if not len(tables["gpu"]) + len(tables["host"]):
         cause = "is cut short before its first" if info.truncated else "holds no PyTorch or GPU"
         raise TracekitError(f"the trace {cause} event. Record or copy it again.")
     return Capture(info, tables)

@@ -42,6 +42,9 @@ class Args(Struct, gc=False):
     ranks: _Id | tuple[_Id, ...] = field(default=None, name="Process Group Ranks")
     source: _Id = field(default=None, name="Src Rank")
     target: _Id = field(default=None, name="Dst Rank")
+    allocated: _Id = field(default=UNKNOWN, name="Total Allocated")
+    reserved: _Id = field(default=UNKNOWN, name="Total Reserved")
+    device_id: _Id = field(default=UNKNOWN, name="Device Id")
 
 
 class Event(Struct, gc=False):
@@ -115,7 +118,7 @@ def as_id(value: Any) -> int:
 
 
 class EventColumns:
-    """Collects events as columns, apart for each role: gpu, op, call (runtime) and frame."""
+    """Collects events as columns, apart for each role: gpu, op, call, frame and memory."""
 
     def __init__(self, *, python_frames: bool) -> None:
         self.keys: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
@@ -138,12 +141,16 @@ class EventColumns:
     def add(self, events: list[Event], text: bytes) -> None:
         """Take a batch, with the JSON text that it was decoded from."""
         spans: dict[str | None, list[Event]] = defaultdict(list)
-        halves = False
+        halves, levels = False, []
         for event in events:
             if event.ph == "X":
                 spans[event.cat].append(event)
             elif event.ph in ("B", "E"):
                 halves = True
+            elif event.name == "[memory]":
+                levels.append(event)
+        if levels:
+            self._collect_memory(levels, events, text)
         for category, own in spans.items():
             self._collect((category or "").lower(), own, events, text)
         if halves:
@@ -166,6 +173,13 @@ class EventColumns:
             columns |= self._args(role, [e.args or _NO_ARGS for e in events])
         for name, values in columns.items():
             self._columns[role, name] += values
+
+    def _collect_memory(self, events: list[Event], batch: list[Event], text: bytes) -> None:
+        self._columns["memory", "start"] += _starts(events, batch, text).tobytes()
+        for name in ("allocated", "reserved", "device_id"):
+            self._columns["memory", name] += _ids(
+                [getattr(e.args or _NO_ARGS, name) for e in events]
+            )
 
     def _args(self, role: str, args: list[Args]) -> dict[str, bytes]:
         columns = {"external_id": _ids([a.external_id for a in args])}

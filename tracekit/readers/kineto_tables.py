@@ -37,7 +37,20 @@ def build_tables(columns: EventColumns, base_ns: int, info: Info) -> dict[str, p
     for call in columns.calls:
         if call.group is not None and str(call.group) not in info.groups:
             info.groups[str(call.group)] = Group(_string(call.description), _rank_list(call))
-    return {"gpu": builder.gpu(), "host": builder.host()}
+    return {"gpu": builder.gpu(), "host": builder.host(), "memory": _memory(columns, base_ns)}
+
+
+def _memory(columns: EventColumns, base_ns: int) -> pd.DataFrame:
+    """The allocator's levels on GPUs. The CPU is device -1, and the 2021 format has no levels."""
+    start, device, allocated, reserved = (
+        columns.pop("memory", name) for name in ("start", "device_id", "allocated", "reserved")
+    )
+    rows = np.flatnonzero((start != UNKNOWN) & (device >= 0) & (allocated >= 0) & (reserved >= 0))
+    rows = rows[np.lexsort((start[rows], device[rows]))]
+    levels = {"allocated_bytes": allocated[rows], "reserved_bytes": reserved[rows]}
+    return TABLES["memory"].build(
+        {"device": device[rows], "time_ns": start[rows] + base_ns, **levels}
+    )
 
 
 class _Builder:

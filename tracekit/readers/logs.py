@@ -88,10 +88,11 @@ def read(path: Path, options: Options) -> list[Capture]:
     info.report(
         "restarted", "The job went back to an earlier step; the later lines win.", log.restarts
     )
-    config.absorb(log.arguments, info)
-    if log.yaml:
+    arguments, yaml = log.in_force or (log.arguments, log.yaml)
+    config.absorb(arguments, info)
+    if yaml:
         try:
-            config.absorb(config.parse("\n".join(log.yaml), "yaml"), info)
+            config.absorb(config.parse("\n".join(yaml), "yaml"), info)
         except TracekitError as error:
             info.report("bad_setting", f"The config in this log is not used: {error}")
     rows = [(tag, step, v, None) for step, own in log.steps.items() for tag, v in own.items()]
@@ -118,6 +119,9 @@ class _Log:
         self.steps: dict[int, dict[str, float]] = {}
         self.arguments: dict[str, str] = {}
         self.yaml: list[str] = []
+        # As they were at the last step: a later start may have died before its first.
+        self.in_force: tuple[dict[str, str], list[str]] | None = None
+        self._started = False
         self.garbled = self.restarts = 0
         self.cut = False
         self._yaml_prefix: str | None = None
@@ -139,8 +143,10 @@ class _Log:
             return
         if _BANNER in line:
             self.yaml, self._yaml_prefix = [], line.partition(_BANNER)[0]
+            self._started = True
         elif found := _ARGUMENT.search(line):
             self.arguments[found[1]] = found[2] or found[3] or ""
+            self._started |= found[1] == "seq_length"
 
     def _take_yaml(self, line: str, prefix: str) -> None:
         if "-" * 30 in line or len(self.yaml) > 20_000:
@@ -183,6 +189,9 @@ class _Log:
                 return
         if values.items() <= self.steps.get(step, {}).items():
             return  # A doubled line.
+        if self._started:
+            self.info.resumed_at += [step] * bool(self.steps and step > next(iter(self.steps)))
+            self.in_force, self._started = (dict(self.arguments), self.yaml), False
         self.restarts += bool(self.steps) and step < next(reversed(self.steps))
         while self.steps and next(reversed(self.steps)) >= step:
             self.steps.popitem()

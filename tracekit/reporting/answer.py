@@ -4,6 +4,7 @@ import pandas as pd
 
 from tracekit.analysis.gpu_time import BUCKET_NAMES
 from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.memory import memory_usage
 from tracekit.analysis.step_time import step_stats
 from tracekit.analysis.typical import Scope, scopes
 from tracekit.problems import digest
@@ -21,7 +22,13 @@ def opening(run: Run) -> Chapter:
         title=run.name,
         facts=run._facts(),
         simulated=run.simulated,
-        answer=[*step_time(run), *_overhead(run), *_communication(typical), *_largest(run)],
+        answer=[
+            *step_time(run),
+            *_overhead(run),
+            *_communication(typical),
+            *_largest(run),
+            *_memory(run),
+        ],
         shares=[_share(scope) for scope in typical],
         problems=digest(run._problems),
     )
@@ -49,7 +56,8 @@ def _overhead(run: Run) -> list[str]:
     logged, profiled = (step_stats(run, source=s)["mean"][0] for s in ("logged", "profiled"))
     if pd.isna(profiled) or "step_ms" not in run._logged.tags:
         return []
-    change = "" if pd.isna(logged) else f" ({100 * (profiled / logged - 1):+.1f}%)"
+    apart = any(problem.code == "different_times" for problem in run._problems)
+    change = "" if pd.isna(logged) or apart else f" ({100 * (profiled / logged - 1):+.1f}%)"
     return [f"Under the profiler it takes {ms(profiled)}{change}; breakdowns add up to that."]
 
 
@@ -81,3 +89,15 @@ def _largest(run: Run) -> list[str]:
     other = table["pct"][3:][table["category"] == "other"].sum()
     unknown = f" {other:.1f}% has no category." if other >= 1 else ""
     return [f"Most GPU work is {', '.join(shares[:3])}.{unknown}"] if shares else []
+
+
+def _memory(run: Run) -> list[str]:
+    peaks = memory_usage(run, max_points=1)
+    if peaks.empty:
+        return []
+    rank, allocated = peaks.loc[peaks["allocated_bytes"].idxmax(), ["rank", "allocated_bytes"]]
+    reserved = peaks["reserved_bytes"][peaks["rank"] == rank].max()
+    return [
+        f"GPU memory peaks at {allocated / 1e9:,.2f} GB allocated and {reserved / 1e9:,.2f} GB "
+        f"reserved, on rank {rank}."
+    ]

@@ -6,8 +6,10 @@ from functools import partial
 import pandas as pd
 
 import tracekit.plot as plot
+from tracekit.analysis.chakra import chakra_breakdown, chakra_chain
 from tracekit.analysis.gpu_time import gpu_time
 from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.memory import memory_peak, memory_usage
 from tracekit.analysis.step_time import step_stats, step_times
 from tracekit.reporting.answer import opening
 from tracekit.reporting.content import Chapter, Chart, Section, Table
@@ -15,6 +17,7 @@ from tracekit.run import Run
 
 Items = list[Table | Chart | str]
 _ENOUGH_FOR_A_HISTOGRAM = 20
+_MEMORY_POINTS = 1000
 _LOGGED_CHARTS = {
     "tflops_per_gpu": "Model FLOPs by the framework's own formula, which varies between versions.",
     "memory_reserved_bytes": "On the rank that logs. Growth after warm-up may be a leak.",
@@ -98,6 +101,13 @@ def _kernels(run: Run) -> Items:
         Chart(partial(plot.kernel_breakdown, names), "The kernels that take the most time."),
         Table("kernels", "Kernels", names, "A row per kernel name. Hover a name to see more."),
     ]
+    if run.steps["phase"].nunique() > 1:
+        phases = kernel_breakdown(run, by=["phase", "category"])
+        reading = "Prefill and decode apart, by the step that launched the work."
+        items += [
+            Chart(partial(plot.kernel_breakdown, phases), reading),
+            Table("phases", "Categories by phase", phases, reading),
+        ]
     if ops["op"].notna().any():
         reading = (
             "Work counts for the innermost op around its launch. Graph replays and work from "
@@ -127,6 +137,54 @@ def _timeline(run: Run) -> Items:
     ]
 
 
+def _memory(run: Run) -> Items:
+    usage, peak = memory_usage(run, max_points=_MEMORY_POINTS), memory_peak(run)
+    if usage.empty:
+        return []
+    highest = usage.groupby(["rank", "device"])[["allocated_bytes", "reserved_bytes"]].max()
+    items: Items = [
+        Chart(
+            partial(plot.memory_usage, usage),
+            "Allocated memory is held by tensors; reserved memory by PyTorch's allocator. A wide "
+            "gap at the peak means fragmentation. NCCL's and CUDA's own memory is in neither.",
+        ),
+        Table("memory", "Peak memory", highest.reset_index(), "The highest levels of each GPU."),
+    ]
+    if len(peak):
+        reading = "Blocks by the innermost source line outside PyTorch that allocated them."
+        items += [
+            Chart(partial(plot.memory_peak, peak), reading),
+            Table("memory_peak", "Live at the peak", peak, reading),
+        ]
+    return items
+
+
+def _execution_trace(run: Run) -> Items:
+    ops = chakra_breakdown(run, by=["name", "shape"])
+    if ops.empty:
+        return []
+    volume, chain = chakra_breakdown(run, by=["collective", "group"]), chakra_chain(run)
+    reading = "Chakra nodes. A duration includes the ops inside; GPU time is the op's own."
+    items: Items = [
+        Chart(partial(plot.chakra_breakdown, ops), reading),
+        Table("chakra_ops", "Ops and shapes", ops, reading),
+    ]
+    if len(volume):
+        reading = "What each collective was given to move, by process group."
+        items += [
+            Chart(partial(plot.chakra_breakdown, volume), reading),
+            Table("chakra_volume", "Communication volume", volume, reading),
+        ]
+    if chain.empty:
+        return [*items, "The nodes have no durations, so there is no longest dependency chain."]
+    reading = "Each node waits for the one before, so no schedule can be shorter than this chain."
+    return [
+        *items,
+        Chart(partial(plot.chakra_chain, chain), reading),
+        Table("chakra_chain", "Longest chain", chain, reading),
+    ]
+
+
 def _inputs(run: Run) -> Items:
     problems = Table(
         "problems",
@@ -145,5 +203,7 @@ SECTIONS: dict[str, Callable[[Run], Items]] = {
     "GPU time": _gpu_time,
     "Kernels": _kernels,
     "Timeline": _timeline,
+    "Memory": _memory,
+    "Execution trace": _execution_trace,
     "Inputs": _inputs,
 }

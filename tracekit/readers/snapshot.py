@@ -1,0 +1,164 @@
+"""PyTorch's memory snapshots: the allocator's state at the end, and the history that led to it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracekit import limits, schema
+from tracekit.errors import TracekitError
+from tracekit.readers import plain_pickle
+from tracekit.readers.base import TABLES, Capture, Info, Options
+from tracekit.readers.stream import Stream
+
+_NAME = re.compile(r"(?:memory|snapshot|_step_).*\.(?:pickle|pkl)$", re.IGNORECASE)
+_RANK = re.compile(r"^(\d{6})_step_|(?:snapshot|profile)_(\d{1,6})\.(?:pickle|pkl)")
+_RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_BLOCK_BYTES = 512  # History gives the size asked for; the allocator rounds it up to this.
+_EARLIER = "(allocated before the history began)"
+_NO_FRAME = "(no Python frame: autograd, or no stacks recorded)"
+
+
+def recognise(path: Path, head: bytes) -> Info | None:
+    small = path.suffix == ".pickle" and len(head) < 4096
+    keys = head.startswith(b"\x80") and (b"segments" in head[:64] or b"device_traces" in head[:64])
+    return Info(rank_hint=_rank_hint(path)) if keys or small or _NAME.search(path.name) else None
+
+
+def read(path: Path, options: Options) -> list[Capture]:
+    data = Stream(path, text=False).head(limits.WHOLE_FILE_BYTES.value + 1)
+    limits.WHOLE_FILE_BYTES.check(len(data))
+    snapshot, info = plain_pickle.loads(data), Info(rank_hint=_rank_hint(path))
+    try:
+        devices = _devices(snapshot, len(data))
+        levels = [device.levels(number) for number, device in sorted(devices.items())]
+        live = [row for number, device in sorted(devices.items()) for row in device.peak(number)]
+        tables = {"memory": schema.concat(levels), "live": TABLES["live"].from_rows(live)}
+    except (TypeError, LookupError, AttributeError, ValueError, OverflowError):
+        raise TracekitError(
+            "the pickle is not a memory snapshot that holds a GPU's state."
+        ) from None
+    info.report(
+        "no_memory_history",
+        "The snapshot has no history, so it gives only the state at the end. Call "
+        "torch.cuda.memory._record_memory_history() first.",
+        sum(not device.history for device in devices.values()),
+    )
+    failed = sum(event["action"] == "oom" for d in devices.values() for event in d.history)
+    info.report("out_of_memory", "The job ran out of GPU memory during the history.", failed)
+    return [Capture(info, tables)]
+
+
+def _rank_hint(path: Path) -> int | None:
+    found = _RANK.search(path.name)
+    return int(found[1] or found[2]) if found else None
+
+
+@dataclass
+class _Device:
+    """History may start late, so levels are worked out backwards from the end state."""
+
+    reserved: int = 0
+    allocated: int = 0
+    blocks: dict[int, tuple[int, Any]] = field(default_factory=dict)  # address -> size, frames
+    history: list[dict[str, Any]] = field(default_factory=list)
+    # For each event: the change in allocated bytes, and the frames that allocated the block.
+    changes: list[tuple[int, Any]] = field(default_factory=list)
+
+    def replay(self) -> None:
+        last_alloc: dict[int, int] = {}
+        for i, event in enumerate(self.history):
+            action, address = event["action"], event.get("addr", 0)
+            size = -(-int(event.get("size", 0)) // _BLOCK_BYTES) * _BLOCK_BYTES
+            if action == "alloc":
+                last_alloc[address] = i
+                self.changes.append((size, event.get("frames", [])))
+            elif action == "free_requested":
+                known = address in last_alloc
+                self.changes.append(
+                    (-size, self.changes[last_alloc.pop(address)][1] if known else None)
+                )
+            else:
+                self.changes.append((0, None))
+        for address, i in last_alloc.items():
+            if address in self.blocks:  # Still there, so its true size is known.
+                self.blocks[address] = self.changes[i] = self.blocks[address][0], self.changes[i][1]
+
+    def _allocated(self) -> np.ndarray:
+        return _backwards(self.allocated, [change for change, _ in self.changes])
+
+    def levels(self, number: int) -> Any:
+        """The level before the first event, and after each."""
+        reserves = [_RESERVES.get(e["action"], 0) * int(e.get("size", 0)) for e in self.history]
+        times = np.array(
+            [event.get("time_us", 0) for event in self.history[:1] + self.history] or [0]
+        )
+        times = times.astype(np.int64)
+        return TABLES["memory"].build(
+            {
+                "device": np.full(len(times), number),
+                "time_ns": schema.integers(times * 1000, times > 0),
+                "allocated_bytes": self._allocated(),
+                "reserved_bytes": _backwards(self.reserved, reserves),
+            }
+        )
+
+    def peak(self, number: int) -> list[tuple[int, str, int, int]]:
+        live = dict(self.blocks)
+        for i in range(len(self.history) - 1, int(self._allocated().argmax()) - 1, -1):
+            change, frames = self.changes[i]
+            if change > 0:
+                live.pop(self.history[i].get("addr", 0), None)
+            elif change < 0:
+                live[self.history[i].get("addr", 0)] = -change, frames
+        counts: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        lines: dict[int, str] = {}
+        for size, frames in live.values():
+            if id(frames) not in lines:
+                lines[id(frames)] = _source_line(frames)
+            counts[lines[id(frames)]] += 1
+            sizes[lines[id(frames)]] += size
+        return [(number, line, counts[line], size) for line, size in sizes.most_common()]
+
+
+def _devices(snapshot: Any, file_bytes: int) -> dict[int, _Device]:
+    segments, traces = snapshot["segments"], snapshot.get("device_traces", [])
+    # A pickle can name one list many times over. A real snapshot spells each entry out.
+    if sum(len(s["blocks"]) for s in segments) + sum(map(len, traces)) > file_bytes:
+        raise ValueError
+    devices = {number: _Device(history=events) for number, events in enumerate(traces) if events}
+    for segment in segments:
+        device = devices.setdefault(int(segment["device"]), _Device())
+        device.reserved += int(segment["total_size"])
+        device.allocated += int(segment["allocated_size"])
+        address = int(segment["address"])
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated":
+                device.blocks[address] = int(block["size"]), block.get("frames") or None
+            address += int(block["size"])
+    for device in devices.values():
+        device.replay()
+    return devices
+
+
+def _backwards(end: int, changes: list[int]) -> np.ndarray:
+    levels = np.cumsum(np.array([0, *changes], dtype=np.int64))
+    return levels + (end - levels[-1])
+
+
+def _source_line(frames: Any) -> str:
+    """The innermost Python frame that is not PyTorch's own."""
+    if frames is None:
+        return _EARLIER
+    python = [
+        (re.split(r"[\\/]", frame["filename"]), frame)
+        for frame in frames[:500]
+        if frame["filename"].endswith(".py")
+    ]
+    for parts, frame in [pair for pair in python if "torch" not in pair[0]] + python:
+        return f"{'/'.join(parts[-2:])}:{int(frame['line'])} {frame['name'][:100]}"
+    return _NO_FRAME
