@@ -10,7 +10,7 @@ def main() -> None:
     parser.add_argument("trace")
     parser.add_argument("--hta-python", help="a Python that has HTA; by default one is set up")
     args = parser.parse_args()
-    ours = measure(TRACEKIT_JOB.format(options=""), args.trace, repeats=3)
+    ours = measure(TRACEKIT_JOB.format(options="cache=False"), args.trace, repeats=3)
     print(f"tracekit: {ours}", flush=True)
     theirs = measure(HTA_JOB, args.trace, python=args.hta_python or hta_python())
     print(f"HTA:      {theirs}")

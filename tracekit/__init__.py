@@ -5,12 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from tracekit.analysis.chakra import chakra_breakdown, chakra_chain
 from tracekit.analysis.cloudai import training_report
+from tracekit.analysis.collectives import collectives
+from tracekit.analysis.compare import compare, compare_config, compare_steps
+from tracekit.analysis.findings import findings
 from tracekit.analysis.gpu_time import gpu_time
+from tracekit.analysis.idle import idle_causes, launch_delays
 from tracekit.analysis.kernels import kernel_breakdown
 from tracekit.analysis.memory import memory_peak, memory_usage
+from tracekit.analysis.roofline import roofline
 from tracekit.analysis.step_time import step_stats, step_times
+from tracekit.analysis.stragglers import stragglers
 from tracekit.classify import Rule
 from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.hardware import Gpu
 from tracekit.loading import find_runs, load
 from tracekit.run import Run
 from tracekit.version import __version__
@@ -20,6 +27,7 @@ if TYPE_CHECKING:
     from tracekit.reporting.api import report
 
 __all__ = [
+    "Gpu",
     "Rule",
     "Run",
     "TracekitError",
@@ -27,16 +35,25 @@ __all__ = [
     "__version__",
     "chakra_breakdown",
     "chakra_chain",
+    "collectives",
+    "compare",
+    "compare_config",
+    "compare_steps",
     "find_runs",
+    "findings",
     "gpu_time",
+    "idle_causes",
     "kernel_breakdown",
+    "launch_delays",
     "load",
     "memory_peak",
     "memory_usage",
     "plot",
     "report",
+    "roofline",
     "step_stats",
     "step_times",
+    "stragglers",
     "training_report",
 ]
 

@@ -14,7 +14,7 @@ from tracekit.errors import TracekitError
 from tracekit.problems import Problem
 from tracekit.readers import nsys
 from tracekit.readers.base import Info
-from tracekit.readers.stream import Stream
+from tracekit.readers.stream import GZIP_MAGIC, Stream
 
 PathLike = str | os.PathLike[str]
 
@@ -41,6 +41,7 @@ _RANK_IN_NAME = (
     re.compile(r"(?<![a-z])(?<!local_)(?<!local-)rank[-_ =\[]?(\d{1,7})(?!\d)", re.IGNORECASE),
     re.compile(r"(?<![a-z])worker[-_]?(\d{1,7})(?!\d)", re.IGNORECASE),
 )
+_GZIP_RATIO = 13  # Typical of traces.
 _TAIL_BYTES = 1 << 20
 _RANK_FOLDER = re.compile(r"(?:rank|worker)[-_]?(\d{1,7})", re.IGNORECASE)
 
@@ -53,6 +54,8 @@ class Source:
     format: str
     bytes: int
     modified_ns: int
+    state: tuple[int, ...]
+    text_bytes: int  # Roughly, once decompressed.
     fingerprint: int
     peeked: Info = field(compare=False)
 
@@ -124,6 +127,11 @@ def discover(roots: list[Path]) -> Found:
             found.chosen.add(root)
             _examine(root, root, found)
     return found
+
+
+def file_state(status: os.stat_result) -> tuple[int, ...]:
+    """Changes with the file's content. The change time shows edits that kept the other two."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def describe(error: Exception) -> str:
@@ -199,9 +207,13 @@ def _identify(path: Path) -> Source:
     for name, format_ in readers.FORMATS.items():
         if (peeked := format_.recognise(path, head)) is not None:
             with path.open("rb") as file:
+                ratio = _GZIP_RATIO if file.read(2) == GZIP_MAGIC else 1
                 file.seek(max(status.st_size - _TAIL_BYTES, 0))
                 fingerprint = zlib.crc32(file.read(), zlib.crc32(head))
-            return Source(path, name, status.st_size, status.st_mtime_ns, fingerprint, peeked)
+            size, state = status.st_size, file_state(status)
+            return Source(
+                path, name, size, status.st_mtime_ns, state, size * ratio, fingerprint, peeked
+            )
     if stream.damage:
         raise TracekitError(f"its gzip data is {stream.damage} at the start. Copy it again.")
     raise TracekitError(

@@ -1,12 +1,18 @@
-"""The one exception and the one warning that tracekit raises."""
+"""What tracekit raises and warns with."""
 
 
 class TracekitError(Exception):
     """An input or a request cannot be served. The message names the file, cause and remedy."""
 
 
+class SeveralWorkersError(TracekitError):
+    """A path holds these workers, and none was chosen."""
+
+    workers: tuple[str | None, ...] = ()
+
+
 class TracekitWarning(UserWarning):
-    """A load lost data. `run.problems` has the details."""
+    """A load lost data, or two compared runs are not like for like."""
 
 
 def missing_extra(feature: str, extra: str) -> TracekitError:

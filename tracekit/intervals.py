@@ -131,3 +131,29 @@ def lookup(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     order = np.argsort(keys, kind="stable")
     rows = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
     return np.where(keys[rows] == wanted, rows, -1)
+
+
+def split(
+    start: np.ndarray, end: np.ndarray, window_start: np.ndarray, window_end: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Cut intervals at sorted, disjoint windows: each piece's interval, window, start and end."""
+    first = np.searchsorted(window_end, start, side="right")
+    counts = np.maximum(np.searchsorted(window_start, end) - first, 0)
+    rows = np.repeat(np.arange(len(start)), counts)
+    windows = np.arange(len(rows)) + np.repeat(first - np.cumsum(counts) + counts, counts)
+    return (
+        rows,
+        windows,
+        np.maximum(start[rows], window_start[windows]),
+        np.minimum(end[rows], window_end[windows]),
+    )
+
+
+def shares(start: np.ndarray, end: np.ndarray, of: Spans) -> np.ndarray:
+    """Each interval's part of a set, where an instant is divided among the intervals on it."""
+    edges = np.unique(np.r_[start, end])
+    opens, closes = np.searchsorted(edges, start), np.searchsorted(edges, end)
+    changes = np.bincount(opens, minlength=len(edges)) - np.bincount(closes, minlength=len(edges))
+    each = of.within(edges[:-1], edges[1:]) / np.maximum(np.cumsum(changes)[:-1], 1)
+    total = np.r_[0.0, np.cumsum(each)]
+    return total[closes] - total[opens]

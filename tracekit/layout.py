@@ -28,7 +28,7 @@ _INNERMOST = re.compile(r"(?:^|/)(?:iteration|step|node)[-_]?\d+$", re.IGNORECAS
 # Numbers in a name that vary within one job: ids, times, ranks and steps, but not "llama-70".
 _VARYING = re.compile(
     r"\d{4,}(?:[-_.]\d+)*|^\d+|(?:rank|node|worker|step|iter|iteration|gpu|trace|report|profile"
-    r"|snapshot|slurm|log|job|eg|et)[-_\[]?\d+|\.\d+(?=\.\w+$)",
+    r"|snapshot|slurm|log|job|eg|et)[-_\[]?\d+|\.\d+(?=\.pt\.|\.\w+$)",
     re.IGNORECASE,
 )
 _HEADER_ONLY_BYTES = 88  # An event file that has logged nothing.

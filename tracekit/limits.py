@@ -36,3 +36,4 @@ YAML_NODES = Limit("the YAML, with aliases expanded,", "TRACEKIT_MAX_YAML_NODES"
 WHOLE_FILE_BYTES = Limit(
     "the size of a snapshot or .et file", "TRACEKIT_MAX_SNAPSHOT_BYTES", 2 << 30, "bytes"
 )
+CACHE_BYTES = Limit("the cache", "TRACEKIT_CACHE_BYTES", 2 << 30, "bytes")

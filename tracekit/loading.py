@@ -9,20 +9,21 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from tracekit import chakra_link, logged, markers, metrics, schema
+from tracekit import chakra_link, hardware, logged, markers, metrics, schema
 from tracekit.classify import load_rules
 from tracekit.classify.custom import RuleSource
-from tracekit.discover import Found, PathLike, Source, discover, expand, failure
-from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.discover import Found, PathLike, discover, expand
+from tracekit.errors import SeveralWorkersError, TracekitError, TracekitWarning
 from tracekit.layout import Job, by_worker, find_jobs, without_copies
-from tracekit.parts import Part, read_parts
+from tracekit.parts import Part
 from tracekit.problems import Problem, digest
-from tracekit.progress import progress
 from tracekit.ranks import assign_ranks, spell
 from tracekit.readers.base import Options
+from tracekit.reading import read_all
 from tracekit.run import Run
 from tracekit.text import printable, some
 from tracekit.traces import Numbers, RankTrace, Traces, choose, numbers
+from tracekit.workers import Workers
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -33,11 +34,15 @@ def load(
     ranks: Numbers = None,
     worker: str | None = None,
     name: str | None = None,
+    cache: bool = True,
+    processes: int | None = None,
+    executor: Any = None,
     strict: bool = False,
     step_pattern: str | None = None,
     rules: RuleSource | Iterable[RuleSource] | None = None,
     tags: metrics.Tags | None = None,
     config: Mapping[str, Any] | None = None,
+    gpu: str | hardware.Gpu | None = None,
     python_frames: bool = True,
     clip_durations: bool = False,
 ) -> Run:
@@ -48,17 +53,23 @@ def load(
         ranks: The ranks to load. None is all.
         worker: Which worker of a disaggregated server, such as "GEN_0".
         name: What reports call the run. By default, the folder's or file's name.
+        cache: Keep parsed tables in the user's cache folder, or in TRACEKIT_CACHE.
+        processes: Local worker processes. By default up to 4, and none for small inputs.
+        executor: A concurrent.futures.Executor or a Dask Client to run each rank's work on.
         strict: Raise TracekitError, instead of warning, when data was lost.
         step_pattern: A regular expression for the host ranges that mark steps. Its first group,
             if it has one, is the step's number.
         rules: `Rule`s, or TOML files of them, tried before the built-in categories.
         tags: For each column of `step_times`, its logged tag, or its tag and a factor.
         config: Settings that the job's files lack, or that replace theirs.
+        gpu: The name of the GPU, or a `Gpu` with its peaks, in place of what the trace says.
         python_frames: False leaves out Python frames, which are often most of a trace.
         clip_durations: Cut a kernel that runs over its successors at the next one's start.
     """
     wanted, user_rules = numbers(ranks, "rank"), load_rules(rules)
     user_tags, overrides = metrics.checked(tags or {}), logged.check_config(config or {})
+    peaks = None if gpu is None else hardware.named(gpu)
+    workers = Workers(processes, executor)
     if step_pattern is not None:
         markers.user_family(step_pattern)
     roots = expand(path)
@@ -67,7 +78,8 @@ def load(
     problems = found.failures + job.problems
 
     sources = [s for s in job.sources if not wanted or s.peeked.rank in (None, *wanted)]
-    parts = _read(sources, Options(step_pattern, python_frames, clip_durations), problems)
+    options = Options(step_pattern, python_frames, clip_durations)
+    parts = read_all(sources, options, cache, workers, problems)
     if not parts and len(sources) == len(job.sources):
         raise _nothing_to_load(roots, found, problems)
     by_rank = assign_ranks(parts, problems, chosen=set(roots) == found.chosen)
@@ -82,7 +94,7 @@ def load(
     used: list[tuple[Part, int | None]] = [(p, rank) for rank, own in by_rank.items() for p in own]
     used += [(part, None) for part in records.parts]
     problems += _problems_of([part for part, _ in used], found)
-    traces = Traces(by_rank, user_rules)
+    traces = Traces(by_rank, user_rules, workers)
     problems += _missing_ranks(
         with_timeline | unread or present, records.config.get("world_size", 0)
     )
@@ -92,7 +104,7 @@ def load(
         (str(part.source.path), part.source.format, rank, part.source.bytes) for part, rank in used
     )
     name = name or " ".join(filter(None, [_default_name(roots), job.worker]))
-    return Run(name, traces, records, files, problems)
+    return Run(name, traces, records, files, problems, peaks)
 
 
 def find_runs(path: Paths) -> pd.DataFrame:
@@ -136,33 +148,25 @@ def _one_job(roots: list[Path], found: Found, worker: str | None) -> Job:
     whole.sources = without_copies(whole.sources, whole.problems)
     workers = by_worker(whole)
     matching = [job for job in workers if worker is None or _is_worker(job, str(worker))]
-    if len(matching) != 1:
-        names = some(job.worker for job in workers if job.worker)
-        asked = "" if worker is None else f" {worker!r} is not exactly one of them."
-        raise TracekitError(
-            f"{roots[0]} holds the workers {names}, each a run.{asked} Choose one with worker= "
-            "(--worker)."
-            if names
-            else f"{roots[0]} holds no workers of a disaggregated server, so leave out worker=."
-        )
-    return matching[0]
+    if len(matching) == 1:
+        return matching[0]
+    names = some(job.worker for job in workers if job.worker)
+    if not names:
+        raise TracekitError(f"{roots[0]} holds no workers of a server, so leave out worker=.")
+    message = (
+        f"{roots[0]} holds the workers {names}, each a run. Choose one with worker= (--worker)."
+    )
+    if not matching:
+        raise TracekitError(f"There is no worker {worker!r}. {message}")
+    error = SeveralWorkersError(message)
+    error.workers = tuple(job.worker for job in matching)
+    raise error
 
 
 def _is_worker(job: Job, asked: str) -> bool:
     """By its whole name, or by its role alone."""
     name = (job.worker or "").upper()
     return bool(name) and asked.upper() in (name, name.partition("_")[0])
-
-
-def _read(sources: list[Source], options: Options, problems: list[Problem]) -> list[Part]:
-    parts = []
-    with progress(sum(source.bytes for source in sources)):
-        for source in sources:
-            try:
-                parts += read_parts(source, options)
-            except (TracekitError, OSError) as error:
-                problems.append(failure(source.path, error))
-    return parts
 
 
 def _problems_of(parts: list[Part], found: Found) -> list[Problem]:
@@ -173,6 +177,14 @@ def _problems_of(parts: list[Part], found: Found) -> list[Problem]:
     ]
     if any(part.info.simulated for part in parts):
         problems.append(Problem("simulated", "This run is simulated. It is no hardware result."))
+    if any(p.info.rows.get("gpu") for p in parts) and not any(
+        p.info.has_shapes or p.has("nodes") for p in parts
+    ):
+        message = (
+            "No input shapes were recorded, so there is no roofline. Profile with "
+            "record_shapes=True (Megatron: --pytorch-profiler-collect-shapes)."
+        )
+        problems.append(Problem("no_shapes", message))
     if found.skipped:
         message = f"Nothing that tracekit reads is in: {some(p.name for p in found.skipped)}."
         problems.append(Problem("skipped_file", message, len(found.skipped)))
@@ -192,8 +204,8 @@ def _chakra_links(traces: Traces) -> list[Problem]:
     return [
         Problem(
             "chakra_linked",
-            f"{linked:,} of the trace's {ops:,} ops ({1000 * linked // max(ops, 1) / 10:g}%) are linked to "
-            "Chakra nodes." + " The two are not of the same process and steps." * (not linked),
+            f"{linked:,} of the trace's {ops:,} ops ({1000 * linked // max(ops, 1) / 10:g}%) are "
+            "linked to Chakra nodes." + " The two are not of the same process." * (not linked),
             linked,
             str(path),
         )

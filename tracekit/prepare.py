@@ -54,6 +54,7 @@ def _link_timeline(capture: Capture, options: Options) -> None:
             )
             + (f" Ranges that repeat (N is a number): {likely}." if likely else ""),
         )
+    info.has_shapes = bool(host["shape"].notna().any())
     if len(gpu):
         info.first_device = int(gpu["device"].min())
     else:

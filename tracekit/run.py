@@ -1,7 +1,7 @@
 """A run: one job with one set of ranks, as tidy tables."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from itertools import accumulate
 from operator import attrgetter
@@ -10,15 +10,13 @@ from typing import Any
 import pandas as pd
 
 from tracekit import schema
-from tracekit.hardware import Device
+from tracekit.hardware import Device, Gpu, recognise
 from tracekit.logged import Logged
 from tracekit.parts import Part
 from tracekit.problems import Problem, digest, problem_table
 from tracekit.ranks import spell
 from tracekit.text import plural, printable
-from tracekit.traces import Traces, shifted
-
-_STEPS = attrgetter("steps")
+from tracekit.traces import T, Traces, shifted
 
 
 class Run:
@@ -34,11 +32,16 @@ class Run:
         logged: Logged,
         files: pd.DataFrame,
         problems: list[Problem],
+        gpu: Gpu | None,
     ) -> None:
         self.name = name
         self._traces, self._files, self._problems = traces, files, problems
         self._logged = logged
         self._gathered: dict[str, pd.DataFrame] = {}
+        self._remembered: dict[Any, Any] = {}
+        stated = [Device(str(logged.config.get("gpu_type")).upper())]
+        known = {recognise(device) for device in self._devices() or stated}
+        self._gpu = gpu or (known.pop() if len(known) == 1 else None)
 
     @property
     def ranks(self) -> list[int]:
@@ -69,7 +72,7 @@ class Run:
 
     @property
     def steps(self) -> pd.DataFrame:
-        return self._label(self._traces.table(_STEPS))
+        return self._label(self._traces.steps())
 
     @property
     def gpu_events(self) -> pd.DataFrame:
@@ -102,6 +105,12 @@ class Run:
             )
         return self._label(self._gathered[table].copy())
 
+    def _remember(self, function: Callable[["Run"], T]) -> T:
+        """`function(run)`, worked out once. Do not change the result."""
+        if function not in self._remembered:
+            self._remembered[function] = function(self)
+        return self._remembered[function]
+
     def _label(self, frame: pd.DataFrame, **facts: Any) -> pd.DataFrame:
         """Mark a result with its run, so that a plot of it can say whose it is."""
         frame.attrs = {"run": self.name, "simulated": self.simulated, **facts}
@@ -109,6 +118,14 @@ class Run:
 
     def _parts(self) -> Iterator[Part]:
         return (part for parts in self._traces.parts.values() for part in parts)
+
+    @property
+    def _worker(self) -> str | None:
+        return next((part.source.peeked.worker for part in self._parts()), None)
+
+    def _truncated_ranks(self) -> list[int]:
+        ranks = self._traces.parts.items()
+        return [r for r, own in ranks if any(p.info.truncated and p.has("gpu") for p in own)]
 
     def _rows(self, table: str) -> int:
         return sum(part.info.rows.get(table, 0) for part in self._parts())
@@ -120,7 +137,10 @@ class Run:
         """The run in a few lines."""
         steps, files = self.steps, self._files.drop_duplicates("path")
         formats = files["format"].value_counts()
-        names = dict.fromkeys(device.name or "unnamed GPU" for device in self._devices())
+        names = dict.fromkeys(
+            device.name or getattr(recognise(device), "name", "unnamed GPU")
+            for device in self._devices()
+        )
         logged = self._logged.series("step_ms").index
         framework = self._logged.framework.name
         events = self._rows("gpu"), self._rows("host")

@@ -13,7 +13,9 @@ from tracekit.errors import TracekitError
 from tracekit.parts import Part
 from tracekit.ranks import spell
 from tracekit.readers.base import TABLES
+from tracekit.workers import Task, Workers
 
+_CACHED_WEIGHT = 0.05  # One reduction from the cache, against parsing.
 T = TypeVar("T")
 Numbers = int | Iterable[int] | None
 
@@ -44,15 +46,12 @@ class RankTrace:
 
     def __init__(self, rank: int, parts: Sequence[Part], rules: tuple[Rule, ...]) -> None:
         self.rank, self.parts, self._rules = rank, parts, rules
+        self._spare: dict[Part, dict[str, pd.DataFrame]] = {part: {} for part in parts}
 
     @property
     def timelines(self) -> list[Part]:
         """The rank's profiling windows, in order."""
         return [part for part in self.parts if part.has("gpu")]
-
-    @property
-    def truncated(self) -> bool:
-        return any(part.info.truncated for part in self.timelines)
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -109,7 +108,9 @@ class RankTrace:
 
     @property
     def memory(self) -> pd.DataFrame:
-        snapshots = [part.table("memory") for part in self.parts if part.has("live")]
+        snapshots = [
+            part.table("memory", self._spare[part]) for part in self.parts if part.has("live")
+        ]
         return self._with_rank(
             schema.MEMORY_USAGE, snapshots[0] if snapshots else self._joined("memory")
         )
@@ -130,7 +131,7 @@ class RankTrace:
             first, last = part.info.step_range or (0, part.info.rows.get("steps", 0) - 1)
             shift = max(next_step - first, 0)
             offsets = {"launch_row": host_rows, "op_row": host_rows, "step": shift}
-            frames.append(shifted(part.table(name), offsets))
+            frames.append(shifted(part.table(name, self._spare[part]), offsets))
             host_rows += part.info.rows.get("host", 0)
             next_step = last + shift + 1
         return schema.concat(frames or [TABLES[name].empty()])
@@ -141,27 +142,38 @@ def shifted(frame: pd.DataFrame, offsets: dict[str, int]) -> pd.DataFrame:
     return frame.assign(**moved) if moved else frame
 
 
-class Traces:
-    """Applies functions to ranks."""
+Call = tuple[Callable[..., Any], tuple[Hashable, ...]]
 
-    def __init__(self, parts: dict[int, list[Part]], rules: tuple[Rule, ...]) -> None:
-        self.parts, self._rules = parts, rules
-        self._reduced: dict[Hashable, Any] = {}
+
+def _apply(rank: int, parts: list[Part], rules: tuple[Rule, ...], calls: list[Call]) -> list[Any]:
+    trace = RankTrace(rank, parts, rules)
+    return [function(trace, *args) for function, args in calls]
+
+
+class Traces:
+    """Applies functions to ranks, wherever that is cheapest. Only the results come back."""
+
+    def __init__(
+        self, parts: dict[int, list[Part]], rules: tuple[Rule, ...], workers: Workers
+    ) -> None:
+        self.parts, self._rules, self._workers = parts, rules, workers
+        self._reduced: dict[tuple[Call, int], Any] = {}
+        self._steps: pd.DataFrame | None = None
 
     def select(self, ranks: Numbers) -> Sequence[int]:
         return choose(ranks, self.parts, "rank") or list(self.parts)
 
     def map(self, function: Callable[..., T], *args: Hashable, ranks: Numbers = None) -> list[T]:
         """`function(trace, *args)` for each rank. With no rank at all, for an empty one."""
-        return [function(self._trace(rank), *args) for rank in self.select(ranks) or [0]]
+        wanted: dict[int, list[Call]] = {
+            rank: [(function, args)] for rank in self.select(ranks) or [0]
+        }
+        return [result for (result,) in self._run(wanted)]
 
     def reduce(self, function: Callable[..., T], *args: Hashable, ranks: Numbers = None) -> list[T]:
         """Like `map` for small results, which are remembered. Do not change them."""
-        keys = [(function, args, rank) for rank in self.select(ranks) or [0]]
-        for key in keys:
-            if key not in self._reduced:
-                self._reduced[key] = function(self._trace(key[2]), *args)
-        return [self._reduced[key] for key in keys]
+        self.prefetch([(function, args)], ranks)
+        return [self._reduced[(function, args), rank] for rank in self.select(ranks) or [0]]
 
     def table(
         self, function: Callable[..., pd.DataFrame], *args: Hashable, ranks: Numbers = None
@@ -169,5 +181,37 @@ class Traces:
         """The results of `reduce`, as one new frame."""
         return schema.concat(self.reduce(function, *args, ranks=ranks)).copy()
 
-    def _trace(self, rank: int) -> RankTrace:
-        return RankTrace(rank, self.parts.get(rank, []), self._rules)
+    def prefetch(self, calls: Sequence[Call], ranks: Numbers = None) -> None:
+        """Work out several reductions in one pass, so that each rank is read once."""
+        wanted = {
+            rank: missing
+            for rank in self.select(ranks) or [0]
+            if (missing := [call for call in calls if (call, rank) not in self._reduced])
+        }
+        for (rank, missing), results in zip(wanted.items(), self._run(wanted), strict=True):
+            self._reduced.update(
+                ((call, rank), r) for call, r in zip(missing, results, strict=True)
+            )
+
+    def _run(self, wanted: dict[int, list[Call]]) -> list[list[Any]]:
+        tasks = []
+        held = True
+        for rank, calls in wanted.items():
+            parts = self.parts.get(rank, [])
+            away = [part for part in parts if len(part.held) < len(part.info.rows)]
+            held &= not away
+            weight = sum(
+                p.source.text_bytes * (_CACHED_WEIGHT * len(calls) if p.recipe.entry else 1)
+                for p in away
+            )
+            name = str(parts[0].source.path) if parts else ""
+            tasks.append(Task(_apply, (rank, parts, self._rules, calls), name, weight))
+        results = {i: result for i, result, _ in (Workers(1) if held else self._workers).run(tasks)}
+        return [results[i] for i in range(len(tasks))]
+
+    def steps(self) -> pd.DataFrame:
+        """Small and needed everywhere, so gathered here and once."""
+        if self._steps is None:
+            traces = (RankTrace(rank, parts, ()) for rank, parts in self.parts.items())
+            self._steps = schema.concat([trace.steps for trace in traces] or [schema.STEPS.empty()])
+        return self._steps.copy()

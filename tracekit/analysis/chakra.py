@@ -35,7 +35,7 @@ def chakra_breakdown(
     Grouping by "collective" or "group" keeps only communication, and orders by `bytes`.
     """
     keys = group_keys(by, _KEYS, "chakra_breakdown")
-    table = _summed(run._traces.table(_by_keys, keys, ranks=ranks), keys)
+    table = _summed(run._traces.table(node_sums, keys, ranks=ranks), keys)
     order = ["bytes"] if _about_communication(keys) else ["gpu_dur_ns", "dur_ns"]
     table = table.sort_values([*order, "count"], ascending=False, kind="stable")
     return run._label(schema.in_ms(table), by=list(keys))
@@ -47,14 +47,14 @@ def chakra_chain(run: Run, *, ranks: Numbers = None) -> pd.DataFrame:
     A node weighs its GPU time, or on a trace with none its own host time. No schedule can be
     shorter than the chain.
     """
-    return run._label(schema.in_ms(run._traces.table(_longest_chain, ranks=ranks)))
+    return run._label(schema.in_ms(run._traces.table(longest_chain, ranks=ranks)))
 
 
 def _about_communication(keys: tuple[str, ...]) -> bool:
     return "collective" in keys or "group" in keys
 
 
-def _by_keys(trace: RankTrace, keys: tuple[str, ...]) -> pd.DataFrame:
+def node_sums(trace: RankTrace, keys: tuple[str, ...]) -> pd.DataFrame:
     nodes = trace.nodes
     wanted = (
         nodes["collective"].notna() if _about_communication(keys) else nodes["type"] != "metadata"
@@ -76,7 +76,7 @@ def _weights(nodes: pd.DataFrame) -> np.ndarray:
     return np.maximum(own[:-1], 0)
 
 
-def _longest_chain(trace: RankTrace) -> pd.DataFrame:
+def longest_chain(trace: RankTrace) -> pd.DataFrame:
     nodes, edges = trace.nodes, trace.edges
     weights = _weights(nodes)
     sources, targets = (

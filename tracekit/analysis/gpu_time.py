@@ -1,8 +1,7 @@
 """Where each GPU's time goes: compute, exposed communication, exposed memory and idle."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -82,17 +81,11 @@ def gpu_time(
     """
     if by not in ("rank", "step"):
         raise TracekitError(f'gpu_time takes by="rank" or by="step", not {by!r}.')
-    chosen = choose_steps(run, steps)
-    times = run._traces.table(bucket_times, ranks=ranks)
-    if chosen:
-        times = times[times["step"].isin(chosen)]
+    times = select_windows(run, run._traces.table(bucket_times, ranks=ranks), by == "step", steps)
     if by == "step":
-        times = times[times["step"].notna()].astype({"step": "int64"})
         times = times.merge(run.steps[["rank", "step", "complete", "phase"]], on=["rank", "step"])
-    elif chosen:
-        times = times.drop(columns="step").groupby(["rank", "device"], as_index=False).sum()
     else:
-        times = times[times["step"].isna()].drop(columns="step")
+        times = times.drop(columns="step").groupby(["rank", "device"], as_index=False).sum()
     overlap = 100 * (1 - times["exposed_comm_ns"] / times["comm_ns"].where(times["comm_ns"] > 0))
     times.insert(times.columns.get_loc("comm_ns") + 1, "overlap_pct", overlap)
     return run._label(schema.in_ms(times))
@@ -103,29 +96,49 @@ def choose_steps(run: Run, steps: Numbers) -> tuple[int, ...] | None:
     return None if steps is None else choose(steps, run.steps["step"].tolist(), "step")
 
 
-def per_window(
-    trace: RankTrace,
-    activity: Activity,
-    measure: Callable[[np.ndarray, np.ndarray], dict[str, Any]],
-) -> pd.DataFrame:
-    """`measure(starts, ends)` for each step, after a row for the whole trace, whose step is NA.
+def select_windows(run: Run, table: pd.DataFrame, by_step: bool, steps: Numbers) -> pd.DataFrame:
+    """Of a table by window, the rows of some steps, or those of the whole trace (step NA)."""
+    if chosen := choose_steps(run, steps):
+        table = table[table["step"].isin(chosen)]
+    elif not by_step:
+        return table[table["step"].isna()]
+    return table[table["step"].notna()].astype({"step": "int64"})
 
-    The whole trace leaves out the time between profiling windows.
-    """
-    captures = Spans.union(*np.array([(p.info.start_ns, p.info.end_ns) for p in trace.timelines]).T)
+
+def _whole_trace(trace: RankTrace, activity: Activity) -> tuple[np.ndarray, np.ndarray]:
+    """From the first start to the last end, in each profiling window."""
+    opened = [part.span[0] for part in trace.timelines]
     began, ended = bounds(activity.events)
-    own = intervals.group_rows(np.searchsorted(captures.start, began, side="right")).values()
-    first, last = [began[rows].min() for rows in own], [ended[rows].max() for rows in own]
-    start, end = bounds(trace.steps)
-    measured = measure(np.r_[first, start], np.r_[last, end])
-    times = {name: np.r_[v[: len(own)].sum(), v[len(own) :]] for name, v in measured.items()}
-    step = schema.take(trace.steps["step"], np.arange(-1, len(start)))
-    return pd.DataFrame({"rank": trace.rank, "device": activity.device, "step": step} | times)
+    own = intervals.group_rows(np.searchsorted(opened, began, side="right")).values()
+    return np.array([began[r].min() for r in own]), np.array([ended[r].max() for r in own])
+
+
+def window_pieces(trace: RankTrace, activity: Activity, table: pd.DataFrame) -> pd.DataFrame:
+    """A table of intervals twice over: cut to the whole trace, with step NA, and to each step."""
+    frames = []
+    for windows, step in (
+        (_whole_trace(trace, activity), None),
+        (bounds(trace.steps), trace.steps["step"]),
+    ):
+        rows, window, start, end = intervals.split(*bounds(table), *windows)
+        steps = schema.take(
+            trace.steps["step"], window if step is not None else np.full(len(rows), -1)
+        )
+        frames.append(table.take(rows).assign(start_ns=start, dur_ns=end - start, step=steps))
+    return schema.concat(frames).assign(rank=trace.rank, device=activity.device)
 
 
 def bucket_times(trace: RankTrace) -> pd.DataFrame:
     """Per device and window, in nanoseconds."""
-    frames = [per_window(trace, one, one.times) for one in activities(trace.gpu)]
+    frames = []
+    for activity in activities(trace.gpu):
+        whole = activity.times(*_whole_trace(trace, activity))
+        each = activity.times(*bounds(trace.steps))
+        step = schema.take(trace.steps["step"], np.arange(-1, len(trace.steps)))
+        times = {name: np.r_[whole[name].sum(), each[name]] for name in each}
+        frames.append(
+            pd.DataFrame({"rank": trace.rank, "device": activity.device, "step": step} | times)
+        )
     columns = ["rank", "device", "step", *(f"{name}_ns" for name in _TIMES)]
     empty = pd.DataFrame(columns=columns, dtype="int64").astype({"step": "Int64"})
     return schema.concat(frames or [empty])

@@ -17,26 +17,27 @@ def memory_usage(run: Run, *, ranks: Numbers = None, max_points: int | None = No
     """
     if max_points is not None and max_points < 1:
         raise TracekitError(f"max_points must be at least 1, not {max_points}.")
-    return run._label(schema.concat(run._traces.map(_levels, max_points, ranks=ranks)).copy())
+    gather = run._traces.map if max_points is None else run._traces.reduce
+    return run._label(schema.concat(gather(levels, max_points, ranks=ranks)).copy())
 
 
 def memory_peak(run: Run, *, ranks: Numbers = None) -> pd.DataFrame:
     """The blocks that were live at each GPU's peak, by source line. It needs a snapshot."""
-    table = run._traces.table(_live, ranks=ranks)
+    table = run._traces.table(live_blocks, ranks=ranks)
     total = table.groupby(["rank", "device"])["bytes"].transform("sum")
     return run._label(table.assign(pct=100 * table["bytes"] / total))
 
 
-def _levels(trace: RankTrace, max_points: int | None) -> pd.DataFrame:
-    levels = trace.memory
-    if max_points is None or len(levels) <= max_points:
-        return levels
-    by_device = levels.groupby("device")
+def levels(trace: RankTrace, max_points: int | None) -> pd.DataFrame:
+    series = trace.memory
+    if max_points is None or len(series) <= max_points:
+        return series
+    by_device = series.groupby("device")
     stretch = by_device.cumcount() * max_points // by_device["device"].transform("size")
-    peaks = levels.groupby([levels["device"], stretch])["allocated_bytes"].idxmax()
+    peaks = series.groupby([series["device"], stretch])["allocated_bytes"].idxmax()
     kept = np.r_[peaks, by_device["reserved_bytes"].idxmax(), by_device.tail(1).index]
-    return levels.iloc[np.unique(kept)]
+    return series.iloc[np.unique(kept)]
 
 
-def _live(trace: RankTrace) -> pd.DataFrame:
+def live_blocks(trace: RankTrace) -> pd.DataFrame:
     return trace.live

@@ -7,6 +7,7 @@ import pandas as pd
 
 from tracekit import metrics, schema
 from tracekit.analysis.gpu_time import choose_steps
+from tracekit.analysis.mfu import with_mfu
 from tracekit.errors import TracekitError
 from tracekit.logged import Logged, check_config
 from tracekit.run import Run
@@ -60,7 +61,7 @@ def step_times(
         tokens_per_s_per_gpu=rate.fillna(table.get("tokens_per_s_per_gpu", np.nan)),
         spike=_spikes(table),
     )
-    return run._label(schema.STEP_TIMES.build(table))
+    return run._label(schema.STEP_TIMES.build(with_mfu(table, config, run._gpu)))
 
 
 def step_stats(
@@ -197,7 +198,7 @@ def summarise(times: pd.DataFrame) -> pd.DataFrame:
         return schema.STEP_STATS.from_rows([("step_ms", 0, *[np.nan] * 7, source, None, why)])
     rows = []
     for _, same in kept.groupby("phase", observed=True, dropna=False):
-        for metric in metrics.METRICS:
+        for metric in (*metrics.METRICS, "mfu_pct"):
             values = same[metric].to_numpy(dtype=float)
             if len(values := values[np.isfinite(values)]):
                 notes = [f"only {plural(len(values), 'step')}"] * (len(values) < FEW_STEPS)
@@ -206,6 +207,8 @@ def summarise(times: pd.DataFrame) -> pd.DataFrame:
                     notes += [f"includes {plural(same['spike'].sum(), 'spike')}"] * int(
                         same["spike"].any()
                     )
+                elif metric == "mfu_pct":
+                    notes += same["mfu_basis"][same[metric].notna()].unique().tolist()
                 centre = len(values), values.mean(), np.median(values)
                 spread = values.min(), values.max(), values.std(), *np.percentile(values, [95, 99])
                 about = source, same["phase"].iloc[0], "; ".join(notes) or None

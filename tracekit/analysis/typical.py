@@ -45,9 +45,7 @@ def scopes(run: Run, ranks: Numbers = None, steps: Numbers = None) -> list[Scope
     if table.empty and steps is not None:
         raise TracekitError("None of those steps is complete. See run.steps for why.")
     if table.empty:
-        whole = gpu_time(run, ranks=ranks)
-        whole = whole.assign(step=pd.array([None] * len(whole), "Int64"))
-        return [Scope(whole.assign(weight=1 / len(whole)), False, None)] if len(whole) else []
+        return [whole] if len((whole := whole_traces(run, ranks)).windows) else []
     found = []
     for phase, same in table.groupby("phase", observed=True, dropna=False):
         # Each step counts equally, then each of its ranks, as in the profiled step time.
@@ -56,3 +54,9 @@ def scopes(run: Run, ranks: Numbers = None, steps: Numbers = None) -> list[Scope
         weight = 1 / (devices * ranks_of_step * same["step"].nunique())
         found.append(Scope(same.assign(weight=weight), True, None if pd.isna(phase) else phase))
     return sorted(found, key=lambda scope: -scope.windows["span_ms"].sum())
+
+
+def whole_traces(run: Run, ranks: Numbers = None) -> Scope:
+    table = gpu_time(run, ranks=ranks)
+    step = pd.array([None] * len(table), "Int64")
+    return Scope(table.assign(step=step, weight=1 / max(len(table), 1)), False, None)

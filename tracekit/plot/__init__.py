@@ -1,6 +1,8 @@
 """DataFrame -> plotly Figure. `tk.plot.NAME` draws the result of `tk.NAME`, and never shows it."""
 
+from tracekit.plot.causes import collectives, findings, heatmap, idle_causes, stragglers, waiting
 from tracekit.plot.chakra import chakra_breakdown, chakra_chain
+from tracekit.plot.gap import compare, roofline
 from tracekit.plot.gpu import gpu_time, kernel_breakdown
 from tracekit.plot.lanes import timeline
 from tracekit.plot.memory import memory_peak, memory_usage
@@ -9,12 +11,20 @@ from tracekit.plot.step_time import step_histogram, step_stats, step_times
 __all__ = [
     "chakra_breakdown",
     "chakra_chain",
+    "collectives",
+    "compare",
+    "findings",
     "gpu_time",
+    "heatmap",
+    "idle_causes",
     "kernel_breakdown",
     "memory_peak",
     "memory_usage",
+    "roofline",
     "step_histogram",
     "step_stats",
     "step_times",
+    "stragglers",
     "timeline",
+    "waiting",
 ]

@@ -22,20 +22,8 @@ def gpu_time(table: pd.DataFrame) -> go.Figure:
         f"rank {rank}" + f" GPU {device}" * int(several)
         for rank, device in zip(table["rank"], table["device"], strict=True)
     ]
-    if len(table) > style.MAX_RANKS:
-        return _spread(table, names)
-    fig = style.figure(table, "GPU time by rank", "time (ms)", height=style.rows_height(len(table)))
-    for column, name in BUCKET_NAMES.items():
-        fig.add_bar(
-            x=table[column],
-            y=list(range(len(table))),
-            orientation="h",
-            name=name,
-            marker_color=COLOURS[name],
-            customdata=100 * table[column] / table["span_ms"],
-            hovertemplate="%{x:,.3f} ms (%{customdata:.1f}%)",
-        )
-    return style.name_rows(fig.update_layout(barmode="stack"), names)
+    parts = {name: (table[column], COLOURS[name]) for column, name in BUCKET_NAMES.items()}
+    return style.by_rank(table, "GPU time by rank", "time (ms)", names, parts)
 
 
 def _by_step(table: pd.DataFrame) -> go.Figure:
@@ -58,22 +46,6 @@ def _by_step(table: pd.DataFrame) -> go.Figure:
     if len(means) < 3:
         fig.update_xaxes(range=[means.index[0] - 1.5, means.index[-1] + 1.5], tickvals=means.index)
     return style.whole_ticks(fig.update_layout(barmode="stack"), means.index)
-
-
-def _spread(table: pd.DataFrame, names: list[str]) -> go.Figure:
-    note = f"spread over {len(table)} GPUs; hover a dot for the outlier's rank"
-    fig = style.figure(table, "GPU time by rank", "time (ms)", note=note, height=320)
-    for row, (column, name) in enumerate(BUCKET_NAMES.items()):
-        fig.add_box(
-            x=table[column],
-            y0=row,
-            orientation="h",
-            name=name,
-            text=names,
-            fillcolor=COLOURS[name],
-            line={"color": "#52606d", "width": 1},
-        )
-    return style.name_rows(fig.update_layout(showlegend=False), list(BUCKET_NAMES.values()))
 
 
 def kernel_breakdown(table: pd.DataFrame, top: int = 20) -> go.Figure:

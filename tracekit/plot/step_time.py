@@ -20,6 +20,7 @@ METRICS = {
     "memory_reserved_bytes": ("Reserved memory", "memory (GB)", 1e-9),
     "memory_allocated_bytes": ("Allocated memory", "memory (GB)", 1e-9),
     "tflops_per_gpu": ("Throughput", "TFLOP/s per GPU", 1.0),
+    "mfu_pct": ("Model FLOPs utilisation", "MFU (%)", 1.0),
     "tokens_per_s_per_gpu": ("Token rate", "tokens/s per GPU", 1.0),
 }
 _MAX_SHADES = 40

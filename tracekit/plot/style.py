@@ -130,6 +130,44 @@ def bars(
     return name_rows(fig, names)
 
 
+def rank_names(ranks: Iterable[int]) -> list[str]:
+    return [f"rank {rank}" for rank in ranks]
+
+
+def by_rank(
+    table: pd.DataFrame, title: str, axis: str, names: list[str], parts: dict[str, tuple[Any, str]]
+) -> go.Figure:
+    """Stacked bars of each part's (values, colour); or with many ranks, each part's spread."""
+    if len(names) > MAX_RANKS:
+        note = f"spread over {len(names)} GPUs; hover a dot for the outlier's rank"
+        fig = figure(table, title, axis, note=note, height=rows_height(2 * len(parts)))
+        line = {"color": "#52606d", "width": 1}
+        for row, (name, (values, colour)) in enumerate(parts.items()):
+            fig.add_box(
+                x=values,
+                y0=row,
+                orientation="h",
+                name=name,
+                text=names,
+                fillcolor=colour,
+                line=line,
+            )
+        return name_rows(fig.update_layout(showlegend=False), list(parts))
+    fig = figure(table, title, axis, height=rows_height(max(len(names), len(parts))))
+    total = sum(values for values, _ in parts.values())
+    for name, (values, colour) in parts.items():
+        fig.add_bar(
+            x=values,
+            y=list(range(len(names))),
+            orientation="h",
+            name=name,
+            marker_color=colour,
+            customdata=100 * values / total,
+            hovertemplate="%{x:,.3f} ms (%{customdata:.1f}%)",
+        )
+    return name_rows(fig.update_layout(barmode="stack", showlegend=True), names)
+
+
 def whole_ticks(fig: go.Figure, values: Iterable[int]) -> go.Figure:
     """Keep an axis of steps or ranks from showing 10.5."""
     distinct = set(values)

@@ -45,6 +45,7 @@ class Info(msgspec.Struct):
     devices: list[Device] = []
     groups: dict[str, Group] = {}
     truncated: bool = False
+    has_shapes: bool = False
     simulated: bool = False
     step_range: tuple[int, int] | None = None  # First and last, where steps have numbers.
     first_device: int = 0

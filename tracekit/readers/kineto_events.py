@@ -25,6 +25,7 @@ _Id = int | float | str | None
 class Args(Struct, gc=False):
     external_id: _Id = field(default=UNKNOWN, name="External id")
     record_id: _Id = field(default=UNKNOWN, name="Record function id")
+    sequence: _Id = field(default=UNKNOWN, name="Sequence number")
     scalars: Raw = field(default=_NOTHING, name="Concrete Inputs")
     dtypes: Raw = field(default=_NOTHING, name="Input type")
     shape: Raw = field(default=_NOTHING, name="Input Dims")
@@ -186,6 +187,7 @@ class EventColumns:
         if role == "op":
             inputs = self.inputs
             columns["record_id"] = _ids([a.record_id for a in args])
+            columns["sequence"] = _ids([a.sequence for a in args])
             columns["inputs"] = _codes(
                 [
                     -1

@@ -108,6 +108,7 @@ class _Builder:
                 },
                 "correlation": correlation,
                 "external_id": _nonzero(rows.column("external_id")),
+                "sequence": _at_least(rows.column("sequence"), 0),
                 "record_id": _nonzero(rows.column("record_id")),
                 **self._calls(rows.column("call")),
             }

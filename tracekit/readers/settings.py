@@ -67,6 +67,7 @@ VOCABULARY: dict[str, tuple[type | tuple[type, ...], tuple[str, ...]]] = {
         str,
         (f"{_ARGS}.model_recipe_name", f"{_ARGS}.recipe_name", "test_definition.name"),
     ),
+    "gpu_type": (str, (f"{_ARGS}.gpu_type",)),
     "test_template_name": (str, ("test_definition.test_template_name",)),
     "log_interval": (int, ("log_interval", "logger.log_interval")),
     "profiling_start_step": (

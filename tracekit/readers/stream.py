@@ -12,7 +12,7 @@ from tracekit import limits
 from tracekit.readers.base import Info
 
 BLOCK_BYTES = 256 << 10
-_GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 31
 _PACKED_BYTES = 32 << 10
 _INFLATE_ERROR: Any = isal_zlib.error  # Its stub does not say that it is a class.
@@ -33,7 +33,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
-            packed = file.read(2) == _GZIP_MAGIC
+            packed = file.read(2) == GZIP_MAGIC
             file.seek(0)
             blocks = self._inflate(file) if packed else _read(file, self.block_bytes)
             total = 0

@@ -1,22 +1,28 @@
 """The opening of a report and of `tracekit summary`: step time, where it goes, and problems."""
 
+from typing import Any
+
 import pandas as pd
 
+from tracekit.analysis.findings import findings
 from tracekit.analysis.gpu_time import BUCKET_NAMES
 from tracekit.analysis.kernels import kernel_breakdown
 from tracekit.analysis.memory import memory_usage
 from tracekit.analysis.step_time import step_stats
 from tracekit.analysis.typical import Scope, scopes
 from tracekit.problems import digest
+from tracekit.reporting import passes
 from tracekit.reporting.content import Chapter, Share
 from tracekit.run import Run
 from tracekit.text import milliseconds as ms
 from tracekit.text import plural
 
+_MOST_FINDINGS = 3
 _RATES = {"tokens_per_s_per_gpu": "{:,.0f} tokens/s", "tflops_per_gpu": "{:,.1f} TFLOP/s"}
 
 
 def opening(run: Run) -> Chapter:
+    run._traces.prefetch(passes.SUMMARY)
     typical = scopes(run)
     return Chapter(
         title=run.name,
@@ -29,9 +35,19 @@ def opening(run: Run) -> Chapter:
             *_largest(run),
             *_memory(run),
         ],
+        findings=_findings(run),
         shares=[_share(scope) for scope in typical],
         problems=digest(run._problems),
     )
+
+
+def _findings(run: Run) -> list[dict[str, Any]]:
+    """The first few. Doubts that cost nothing are left to the list of problems."""
+    table = findings(run).dropna(subset="cost_ms").head(_MOST_FINDINGS)
+    return [
+        row | {"cost": f"up to {ms(row['cost_ms'])} ({row['cost_pct']:.0f}% of the {row['per']})"}
+        for row in table.to_dict("records")
+    ]
 
 
 def step_time(run: Run) -> list[str]:
@@ -49,7 +65,9 @@ def step_time(run: Run) -> list[str]:
         sentences.append(f"A {kind}step takes {ms(row['mean'])} ({basis}).{caveat}")
     means = stats.groupby("metric", observed=True)["mean"].first()
     rates = [form.format(means[metric]) for metric, form in _RATES.items() if metric in means]
-    return sentences + ([f"Per GPU that is {' and '.join(rates)}."] if rates else [])
+    sentences += [f"Per GPU that is {' and '.join(rates)}."] * bool(rates)
+    mfu = stats[stats["metric"] == "mfu_pct"].head(1)
+    return sentences + [f"MFU is {row.mean:.1f}% ({row.note})." for row in mfu.itertuples()]
 
 
 def _overhead(run: Run) -> list[str]:

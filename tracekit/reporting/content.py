@@ -50,6 +50,7 @@ class Chapter:
     facts: dict[str, str]
     simulated: bool = False
     answer: list[str] = field(default_factory=list)
+    findings: list[dict[str, Any]] = field(default_factory=list)
     shares: list[Share] = field(default_factory=list)
     problems: list[Digest] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)

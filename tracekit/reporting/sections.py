@@ -7,17 +7,22 @@ import pandas as pd
 
 import tracekit.plot as plot
 from tracekit.analysis.chakra import chakra_breakdown, chakra_chain
+from tracekit.analysis.collectives import collectives
+from tracekit.analysis.findings import findings
 from tracekit.analysis.gpu_time import gpu_time
+from tracekit.analysis.idle import idle_causes, launch_delays
 from tracekit.analysis.kernels import kernel_breakdown
 from tracekit.analysis.memory import memory_peak, memory_usage
+from tracekit.analysis.roofline import roofline
 from tracekit.analysis.step_time import step_stats, step_times
+from tracekit.analysis.stragglers import stragglers
+from tracekit.reporting import passes
 from tracekit.reporting.answer import opening
 from tracekit.reporting.content import Chapter, Chart, Section, Table
 from tracekit.run import Run
 
 Items = list[Table | Chart | str]
 _ENOUGH_FOR_A_HISTOGRAM = 20
-_MEMORY_POINTS = 1000
 _LOGGED_CHARTS = {
     "tflops_per_gpu": "Model FLOPs by the framework's own formula, which varies between versions.",
     "memory_reserved_bytes": "On the rank that logs. Growth after warm-up may be a leak.",
@@ -26,6 +31,7 @@ _LOGGED_CHARTS = {
 
 
 def chapter(run: Run) -> Chapter:
+    run._traces.prefetch(passes.REPORT + passes.EXECUTION_TRACE * bool(run._rows("nodes")))
     result = opening(run)
     built = (Section(title, build(run)) for title, build in SECTIONS.items())
     result.sections = [section for section in built if section.items]
@@ -89,6 +95,86 @@ def _gpu_time(run: Run) -> Items:
     return items
 
 
+def _findings(run: Run) -> Items:
+    table = findings(run)
+    reading = "A cost is an upper bound on the gain, per GPU. No time is charged twice."
+    items: Items = [Chart(partial(plot.findings, table), reading)] * int(
+        table["cost_ms"].count() > 1
+    )
+    return [*items, Table("findings", "All findings", table, reading)] if len(table) else []
+
+
+def _communication(run: Run) -> Items:
+    calls = collectives(run)
+    if calls.empty:
+        return []
+    items: Items = []
+    by_step = gpu_time(run, by="step")
+    if by_step["rank"].nunique() > 1:
+        reading = "A rank that is lighter than the rest is the one that they wait for."
+        items.append(Chart(partial(plot.heatmap, by_step), reading))
+    if calls["call"].notna().any():
+        reading = "Transfer is a call's shortest duration among its ranks; the rest is waiting."
+        items += [
+            Chart(partial(plot.waiting, calls), f"{reading} A straggler has the shortest bar."),
+            Table("stragglers", "Who waits for whom", stragglers(run), "Over the complete steps."),
+        ]
+    else:
+        items.append("No call was found on two ranks, so waiting cannot be told from transfer.")
+    if calls["busbw_gb_per_s"].notna().any():
+        reading = (
+            "As nccl-tests defines it. A dot is the median, and its line reaches the slowest call."
+        )
+        items.append(Chart(partial(plot.collectives, calls), reading))
+    kinds = calls.groupby(["role", "collective", "group_size"], observed=True, dropna=False).agg(
+        calls=("dur_ms", "size"),
+        matched=("call", "count"),
+        median_bytes=("bytes", "median"),
+        total_ms=("dur_ms", "sum"),
+        exposed_ms=("exposed_ms", "sum"),
+        median_busbw_gb_per_s=("busbw_gb_per_s", "median"),
+    )
+    kinds = kinds.reset_index().sort_values("exposed_ms", ascending=False, ignore_index=True)
+    return [*items, Table("collectives", "Collectives by role", kinds, "Summed over ranks.", False)]
+
+
+def _idle(run: Run) -> Items:
+    causes = idle_causes(run)
+    if causes.empty:
+        return []
+    ops = idle_causes(run, by="op").groupby(["cause", "reason", "op"], observed=True, dropna=False)
+    ops = ops["idle_ms"].sum().sort_values(ascending=False).reset_index()
+    return [
+        Chart(
+            partial(plot.idle_causes, causes),
+            "Over the whole trace. The host is late when the GPU's next work was not yet launched.",
+        ),
+        Table("idle_causes", "Where the host was", ops, "Summed over ranks."),
+        Table(
+            "launch_delays",
+            "Launch delay",
+            launch_delays(run),
+            "Long delays mean that the host runs ahead, which is healthy.",
+        ),
+    ]
+
+
+def _roofline(run: Run) -> Items:
+    table = roofline(run)
+    if table.empty:
+        return []
+    reading = "Left of the knee memory bounds an op; right of it, compute. Area is GPU time."
+    return [
+        Chart(partial(plot.roofline, table), reading),
+        Table(
+            "roofline",
+            "Ops and shapes",
+            table,
+            f"gflop and bytes are of one call. {table.attrs['note']}",
+        ),
+    ]
+
+
 def _kernels(run: Run) -> Items:
     categories = kernel_breakdown(run, by="category")
     if categories.empty:
@@ -138,7 +224,7 @@ def _timeline(run: Run) -> Items:
 
 
 def _memory(run: Run) -> Items:
-    usage, peak = memory_usage(run, max_points=_MEMORY_POINTS), memory_peak(run)
+    usage, peak = memory_usage(run, max_points=passes.MEMORY_POINTS), memory_peak(run)
     if usage.empty:
         return []
     highest = usage.groupby(["rank", "device"])[["allocated_bytes", "reserved_bytes"]].max()
@@ -160,9 +246,9 @@ def _memory(run: Run) -> Items:
 
 
 def _execution_trace(run: Run) -> Items:
-    ops = chakra_breakdown(run, by=["name", "shape"])
-    if ops.empty:
+    if not run._rows("nodes"):
         return []
+    ops = chakra_breakdown(run, by=["name", "shape"])
     volume, chain = chakra_breakdown(run, by=["collective", "group"]), chakra_chain(run)
     reading = "Chakra nodes. A duration includes the ops inside; GPU time is the op's own."
     items: Items = [
@@ -199,9 +285,13 @@ def _inputs(run: Run) -> Items:
 
 
 SECTIONS: dict[str, Callable[[Run], Items]] = {
+    "Findings": _findings,
     "Step time": _step_time,
     "GPU time": _gpu_time,
+    "Communication": _communication,
+    "Idle time": _idle,
     "Kernels": _kernels,
+    "Roofline": _roofline,
     "Timeline": _timeline,
     "Memory": _memory,
     "Execution trace": _execution_trace,

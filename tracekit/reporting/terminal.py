@@ -18,6 +18,10 @@ def summary(chapter: Chapter) -> str:
     lines = [chapter.title + (" (SIMULATED: not hardware results)" if chapter.simulated else "")]
     lines += [f"  {key + ':':<16}{value}" for key, value in chapter.facts.items()]
     lines += ["", *chapter.answer]
+    lines += ["", "What to try, costliest first"] * bool(chapter.findings)
+    for number, finding in enumerate(chapter.findings, start=1):
+        lines.append(f"  {number}. {finding['title']}: {finding['cost']}.")
+        lines += [f"     {finding['evidence']}", f"     {finding['advice']}"]
     for share in chapter.shares:
         total = sum(share.parts.values()) or 1
         lines += ["", share.caption]

@@ -1,0 +1,92 @@
+"""Fuzz one reader with atheris: python fuzz/fuzz.py FORMAT [-max_total_time=600]
+
+Needs `pip install atheris` and the test extra. Any exception but TracekitError is a finding, and
+so is an input that takes over 20 seconds. libFuzzer saves each in the current folder.
+"""
+
+import contextlib
+import json
+import pickle
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import atheris
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "sample_data")]
+
+with atheris.instrument_imports(include=["tracekit"]):
+    import tracekit as tk
+    from tracekit import readers
+    from tracekit.prepare import prepare
+    from tracekit.readers.base import Options
+
+NAMES = {
+    "kineto": "trace.json",
+    "nsys": "trace.sqlite",
+    "chakra-json": "et.json",
+    "chakra-proto": "model.0.et",
+    "snapshot": "snapshot.pickle",
+    "tensorboard": "events.out.tfevents",
+    "log": "job.log",
+    "config": "settings",
+}
+
+
+def seeds(format_name: str, scratch: Path) -> list[bytes]:
+    """Small sound inputs, from the tests' builders."""
+    import build
+    import test_chakra_memory as graphs
+    import test_kineto
+    import test_logged
+
+    events = test_kineto.DOCUMENT["traceEvents"]
+    yaml = b"_target_: megatron.bridge\ntrain: &a {global_batch_size: 8}\nmodel: {<<: *a}\n"
+    log = build.megatron_log({1: 5.5, 2: "6/7"}, seq_length=8, moe_layer_freq=[0, 1]).encode()
+    series = {"iteration-time": {1: 1.0, 2: 2.0}}
+    return {
+        "kineto": lambda: list(test_kineto.LAYOUTS.values()),
+        "nsys": lambda: [build.nsys_export(scratch, {1: events}).read_bytes()],
+        "chakra-json": lambda: [graphs.execution_trace().encode()],
+        "chakra-proto": lambda: [b"".join(graphs.protobuf_trace())],
+        "snapshot": lambda: [pickle.dumps(graphs.snapshot(), protocol) for protocol in (2, 4)],
+        "tensorboard": lambda: [build.event_file(scratch, series, texts={"bf16": 1}).read_bytes()],
+        "log": lambda: [
+            log,
+            b"------- Task Configuration -------\n" + yaml + b"-" * 34 + b"\n" + log,
+            b"iteration 7/49 | global_step: 7 | train_step_timing in s: 0.4567\n",
+            b"[rank-1/8] step: 2  loss: 7.1  memory: 8.1GiB(4%)  tps: 9,876  tflops: 5.3\n",
+        ],
+        "config": lambda: [
+            yaml,
+            test_logged.TOML.format(template="NeMoRun", more="").encode(),
+            json.dumps({"model": {"num_layers": 2}, "parallelism": {}}).encode(),
+        ],
+    }[format_name]()
+
+
+def main() -> None:
+    format_name, *flags = sys.argv[1:] or [""]
+    if format_name not in NAMES:
+        sys.exit(f"{__doc__}\nFormats: {', '.join(NAMES)}")
+    folder = Path(tempfile.mkdtemp(prefix="tracekit-fuzz-"))
+    path, corpus = folder / NAMES[format_name], folder / "corpus"
+    corpus.mkdir()
+    for number, seed in enumerate(seeds(format_name, folder / "seed")):
+        (corpus / str(number)).write_bytes(seed)
+    warnings.simplefilter("ignore")
+
+    def read(data: bytes) -> None:
+        path.write_bytes(data)
+        with contextlib.suppress(tk.TracekitError):
+            readers.FORMATS[format_name].recognise(path, data)
+            prepare(path, format_name, Options())
+
+    atheris.Setup([sys.argv[0], "-timeout=20", "-rss_limit_mb=3000", *flags, str(corpus)], read)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

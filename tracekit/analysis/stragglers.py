@@ -1,0 +1,86 @@
+"""Which rank makes the others wait, and what it does meanwhile."""
+
+import numpy as np
+import pandas as pd
+
+from tracekit import schema
+from tracekit.analysis import waiting
+from tracekit.analysis.collectives import matched_calls
+from tracekit.analysis.kernels import sum_durations
+from tracekit.analysis.typical import Scope, scopes
+from tracekit.run import Run
+from tracekit.traces import Numbers
+
+_SLOWER = 1.05  # A GPU is slow when its typical kernel takes this much longer than elsewhere.
+
+
+def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.DataFrame:
+    """A row per rank, worst first: how long it waited, and how long others waited for it.
+
+    Sums are over the matched calls of the complete steps, or of the whole trace with none.
+    `cause` is set only for a straggler, so on a balanced run it is NA throughout.
+    """
+    typical, calls = scopes(run, steps=steps), matched_calls(run)
+    calls = schema.concat([waiting.in_scope(calls, scope) for scope in typical] or [calls])
+    counts = calls.groupby("rank")
+    table = pd.DataFrame(
+        {
+            "wait_ms": counts["wait_ns"].sum(min_count=1) / schema.NS_PER_MS,
+            "caused_wait_ms": calls.groupby("last")["wait_ns"].sum() / schema.NS_PER_MS,
+            "matched_calls": counts["call"].count(),
+            "unmatched_calls": counts["call"].size() - counts["call"].count(),
+            "bound": calls.dropna(subset="call").groupby("rank")["bound"].any(),
+        }
+    ).reindex(sorted({rank for scope in typical for rank in scope.windows["rank"]}))
+    table[["matched_calls", "unmatched_calls"]] = table[
+        ["matched_calls", "unmatched_calls"]
+    ].fillna(0)
+    cut = table.index.isin(run._truncated_ranks())
+    table["caused_wait_ms"] = (
+        table["caused_wait_ms"].fillna(0).where(table["wait_ms"].notna() & ~cut)
+    )
+    notes = {
+        "its file is cut short, so it is not judged": cut,
+        "none of its calls was found on another rank": table["matched_calls"] == 0,
+        "its groups are unnamed or have untraced ranks, so waits are bounds": table["bound"].eq(
+            True
+        ),
+    }
+    table["note"] = schema.text(np.select(list(notes.values()), range(3), -1), list(notes))
+    accused = waiting.blame(run, typical[0]).straggler_ms.index if typical else []
+    table = table.join(_extra_time(typical[0])) if typical else table
+    table["straggler"] = table.index.isin(accused)
+    table["cause"] = pd.Series(
+        {rank: cause(run, rank, typical[0]) for rank in accused}, dtype=object
+    )
+    table = table[table.index.isin(run._traces.select(ranks))].rename_axis("rank").reset_index()
+    table = table.sort_values("caused_wait_ms", ascending=False, kind="stable")
+    return run._label(schema.STRAGGLERS.build(table))
+
+
+def _extra_time(scope: Scope) -> pd.DataFrame:
+    """Each rank's compute and idle time in a step, less the median of the other ranks."""
+    means = scope.windows.groupby("rank")[["compute_ms", "idle_ms"]].mean()
+    extra = {}
+    for name, values in means.items():
+        ordered, place = np.sort(values), values.rank(method="first").to_numpy(dtype=int) - 1
+        middles = [(len(values) - 2) // 2, (len(values) - 1) // 2] if len(values) > 1 else []
+        others = [ordered[middle + (place <= middle)] for middle in middles]
+        extra[f"extra_{name}"] = values - (np.mean(others, axis=0) if others else np.nan)
+    return pd.DataFrame(extra)
+
+
+def cause(run: Run, rank: int, scope: Scope) -> str:
+    """A slow GPU slows most of its kernels. More work lengthens or adds a few."""
+    extra = _extra_time(scope).loc[rank]
+    if extra["extra_idle_ms"] > extra["extra_compute_ms"]:
+        return "late host"
+    per_rank = zip(run.ranks, run._traces.reduce(sum_durations, ("name",), None), strict=True)
+    sums = schema.concat([table.assign(rank=number) for number, table in per_rank])
+    sums = sums[~sums["category"].isin(["communication", "memory"])]
+    means = (sums["total_ns"] / sums["count"]).groupby(
+        [sums["rank"] == rank, sums["name"]], observed=True
+    )
+    typical = means.median().unstack(0)
+    ratio = (typical[True] / typical[False]).median() if typical.shape[1] == 2 else np.nan
+    return "slower kernels" if ratio >= _SLOWER else "more work"

@@ -1,0 +1,102 @@
+"""The waterfall between two runs, and the roofline."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from tracekit.plot import style
+
+
+def compare(table: pd.DataFrame, top: int = 12) -> go.Figure:
+    """A waterfall from one step time to the other, through the `top` largest differences."""
+    style.require(table, "compare", "part", "a_ms", "b_ms", "delta_ms", "per")
+    first, last = table["a_ms"].sum(), table["b_ms"].sum()
+    shown = table.head(top).sort_values("delta_ms", ascending=False, kind="stable")
+    names, deltas = style.labels(shown["part"], 60), shown["delta_ms"].tolist()
+    colours = [style.COLOURS.get(part, style.NEUTRAL) for part in shown["part"]]
+    if len(table) > top:
+        names.append(f"{len(table) - top:,} other parts")
+        deltas.append(table["delta_ms"].iloc[top:].sum())
+        colours.append(style.MUTED)
+    a, b = style.labels(table.attrs.get("runs", "ab"), 40)
+    levels = first + np.cumsum([0, *deltas])
+    unit = table["per"].iloc[0]
+    unit = unit if unit == "whole trace" else f"profiled {unit}"
+    title = f"From {first:,.2f} ms to {last:,.2f} ms, per GPU and {unit}"
+    reach = max(np.ptp(levels), 0.01 * first)
+    low = max(levels.min() - 0.3 * reach, 0)
+    note = "the axis does not start at 0" if low else ""
+    fig = style.figure(
+        table, title, "time (ms)", note=note, height=style.rows_height(len(names) + 2)
+    )
+    fig.add_bar(
+        base=[0, *levels[:-1], 0],
+        x=[first, *deltas, last],
+        y=list(range(len(names) + 2)),
+        orientation="h",
+        marker_color=["#1f2933", *colours, "#1f2933"],
+        hoverinfo="skip",
+    )
+    ends = [first, *np.maximum(levels[:-1], levels[1:]), last]
+    texts = [
+        f" {first:,.2f}",
+        *(f" {delta:+,.{2 if reach > 1 else 3}f}" for delta in deltas),
+        f" {last:,.2f}",
+    ]
+    fig.add_scatter(
+        x=ends,
+        y=list(range(len(ends))),
+        text=texts,
+        mode="text",
+        textposition="middle right",
+        hoverinfo="skip",
+    )
+    fig.update_layout(showlegend=False).update_xaxes(range=[low, levels.max() + 0.15 * reach])
+    return style.name_rows(fig, [f"<b>{a}</b>", *names, f"<b>{b}</b>"])
+
+
+def roofline(table: pd.DataFrame, top: int = 300) -> go.Figure:
+    """Each op's rate against its FLOPs per byte, under the GPU's roofs. Area is GPU time."""
+    style.require(table, "roofline", "family", "gflop", "bytes", "tflops", "total_ms")
+    note, shown = table.attrs.get("note", ""), table[table["gflop"] > 0].head(top)
+    if shown.empty:
+        return style.blank(table, "Roofline", style.safe(note or "No op has a model.", 200))
+    shown = shown.assign(intensity=1e9 * shown["gflop"] / shown["bytes"].astype(float))
+    fig = style.figure(
+        table, "Roofline", "arithmetic intensity (FLOP/byte)", "TFLOP/s", note=note, height=470
+    )
+    bandwidth = table.attrs.get("tb_per_s", np.nan)
+    roofs = shown.groupby("precision", observed=True)["peak_tflops"].first().dropna()
+    for (precision, peak), dash in zip(
+        roofs.items(), ("solid", "dash", "dot", "dashdot"), strict=False
+    ):
+        knee = peak / bandwidth if bandwidth > 0 else shown["intensity"].min()
+        x = np.array(
+            [min(shown["intensity"].min(), knee) / 2, knee, max(shown["intensity"].max(), knee) * 2]
+        )
+        fig.add_scatter(
+            x=x,
+            y=np.fmin(x * bandwidth, peak),
+            name=f"{style.safe(precision)} peak: {peak:,g}",
+            mode="lines",
+            line={"color": "#52606d", "width": 1.2, "dash": dash},
+            hoverinfo="skip",
+        )
+    for family, own in shown.groupby("family", observed=True):
+        fig.add_scatter(
+            x=own["intensity"],
+            y=own["tflops"],
+            name=family,
+            mode="markers",
+            marker={
+                "color": style.COLOURS[family],
+                "size": 5 + 25 * np.sqrt(own["total_ms"] / shown["total_ms"].max()),
+                "opacity": 0.75,
+            },
+            hovertext=style.row_labels(own[["op", "shape"]]),
+            hovertemplate="%{hovertext}<br>%{y:,.3~r} TFLOP/s",
+        )
+    fig.update_layout(legend_itemsizing="constant")
+    return fig.update_xaxes(type="log", dtick=1, tickformat=",~g").update_yaxes(
+        type="log", dtick=1, tickformat=",~g"
+    )

@@ -1,0 +1,106 @@
+"""The chapter that compares two runs."""
+
+import warnings
+from functools import partial
+
+import pandas as pd
+
+import tracekit.plot as plot
+from tracekit.analysis.compare import compare, compare_config, compare_steps, differences
+from tracekit.analysis.step_time import step_times
+from tracekit.errors import TracekitWarning
+from tracekit.problems import Digest, digest
+from tracekit.reporting.content import Chapter, Chart, Section, Table
+from tracekit.run import Run
+from tracekit.text import clip
+from tracekit.text import milliseconds as ms
+
+_VIEWS = {
+    "category": "What the work is for. Kernels that run together share their time.",
+    "op": "The back ends of one op, such as cuDNN's and MIOpen's convolution, meet in one row.",
+    ("op", "shape"): "A row with only_in has no partner in the other run.",
+    "annotation": "By the innermost annotation around each launch.",
+    "name": "Useful on one machine. Two vendors share almost no kernel names.",
+}
+_NOUNS = {"step_ms": "step time", "tokens_per_s_per_gpu": "tokens/s per GPU"}
+
+
+def comparison(a: Run, b: Run, *, detailed: bool = True) -> Chapter:
+    ratios, config = compare_steps(a, b), compare_config(a, b)
+    names = ratios.attrs["runs"]
+    facts = {
+        side: f"{name} ({run._facts().get('Hardware', 'unknown GPU')})"
+        for side, name, run in zip("ab", names, (a, b), strict=True)
+    }
+    result = Chapter(ratios.attrs["run"], facts, ratios.attrs["simulated"])
+    result.answer = [_ratio(row, names) for row in ratios.to_dict("records")]
+    if unlike := differences(a, b):
+        result.problems.append(Digest("warning", "unlike", f"Not like for like: {unlike}."))
+    for name, run in zip(names, (a, b), strict=True):
+        serious = (
+            row
+            for row in digest(run._problems)
+            if row.severity != "info" and row.code != "simulated"
+        )
+        result.problems += [row._replace(sentence=f"{name}: {row.sentence}") for row in serious]
+
+    if len(ratios):
+        times = [step_times(run, source=ratios["source"].iloc[0]) for run in (a, b)]
+        reading = "b over a, with a 95% confidence interval. Noise between jobs is not in it."
+        chart = Chart(partial(plot.step_times, times), "Both runs, step by step.")
+        result.sections.append(
+            Section("Step time", [Table("ratios", "Ratios", ratios, reading, False), chart])
+        )
+    if a._rows("gpu") and b._rows("gpu"):
+        result.sections.append(Section("Where the gap is", []))
+        for by, reading in list(_VIEWS.items())[: None if detailed else 1]:
+            with warnings.catch_warnings(action="ignore", category=TracekitWarning):
+                parts = compare(a, b, by)
+            label = by if isinstance(by, str) else " and ".join(by)
+            items = result.sections[-1].items
+            items += [Chart(partial(plot.compare, parts), f"By {label}. {reading}")] * (
+                by in ("category", "op")
+            )
+            items.append(Table(f"gap_by_{label.replace(' ', '_')}", f"By {label}", parts, reading))
+            result.answer += _gap(parts, names) if by == "category" else []
+    else:
+        result.answer.append("Both runs need a GPU trace to show where the gap is.")
+    if len(config):
+        reading = "Settings that differ, or that only one run states."
+        result.sections.append(
+            Section("Config", [Table("config_differences", "Differences", config, reading, False)])
+        )
+    return result
+
+
+def _ratio(row: dict[str, object], names: list[str]) -> str:
+    r = pd.Series(row)
+    show = ms if r["metric"] == "step_ms" else "{:,.0f}".format
+    interval = "too few steps to tell from noise"
+    if r["verdict"] != "too few steps":
+        interval = f"95% interval {r['low']:.3f} to {r['high']:.3f}"
+        interval += ": within noise" * (r["verdict"] == "within noise")
+    kind = " ".join(str(word) for word in (r["source"], r["phase"]) if pd.notna(word))
+    return (
+        f"{names[1]} has {r['ratio']:.3f} times the {kind} {_NOUNS[r['metric']]} of {names[0]}: "
+        f"{show(r['b'])} against {show(r['a'])} ({interval})."
+    )
+
+
+def _gap(parts: pd.DataFrame, names: list[str]) -> list[str]:
+    whole = parts["per"].iloc[0] == "whole trace"
+    lead = (
+        "The runs have no steps in common, so whole traces are compared"
+        if whole
+        else f"In a profiled {parts['per'].iloc[0]}"
+    )
+    sentences = [f"{lead}: {ms(parts['b_ms'].sum())} against {ms(parts['a_ms'].sum())}."]
+    for word, rows in (
+        ("more", parts[parts["delta_ms"] > 5e-4]),
+        ("less", parts[parts["delta_ms"] < -5e-4]),
+    ):
+        listed = [
+            f"{clip(row.part, 40)} ({ms(abs(row.delta_ms))})" for row in rows.head(3).itertuples()
+        ]
+        sentences += [f"{names[1]} spends {word} in {', '.join(listed)}."] * bool(listed)
+    return sentences
