@@ -5,10 +5,13 @@ OUT ?= report.html
 BIN := $(VENV)/bin
 export RUN OUT
 
-.PHONY: report test lint
+.PHONY: report lab test lint
 
 report: $(VENV)/.core
 	$(BIN)/tracekit report "$$RUN" -o "$$OUT"
+
+lab: $(VENV)/.lab
+	$(BIN)/tracekit lab "$$RUN"
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)

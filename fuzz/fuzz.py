@@ -17,9 +17,9 @@ import atheris
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "sample_data")]
 
-with atheris.instrument_imports(include=["tracekit"]):
-    import tracekit as tk
+with atheris.instrument_imports(include=["tracekit.readers"]):
     from tracekit import readers
+    from tracekit.errors import TracekitError
     from tracekit.prepare import prepare
     from tracekit.readers.base import Options
 
@@ -80,7 +80,7 @@ def main() -> None:
 
     def read(data: bytes) -> None:
         path.write_bytes(data)
-        with contextlib.suppress(tk.TracekitError):
+        with contextlib.suppress(TracekitError):
             readers.FORMATS[format_name].recognise(path, data)
             prepare(path, format_name, Options())
 

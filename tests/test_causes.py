@@ -7,7 +7,7 @@ import build
 import numpy as np
 import pandas as pd
 import pytest
-from build import NCCL, annotation, event, kernel, launched, micros, op, step, values
+from build import annotation, event, kernel, launched, micros, op, step, values
 from hypothesis import given
 from hypothesis import strategies as st
 from simulate import FAULTS, VENDORS, simulate, write_traces

@@ -135,7 +135,8 @@ def test_a_file_that_is_still_written_is_not_cached(folder, trace, monkeypatch):
 
 def test_an_unwritable_or_full_disk_costs_only_the_cache(folder, trace, monkeypatch):
     code = (
-        "import resource, sys, tracekit as tk; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500));"
+        "import resource, sys, tracekit as tk;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500));"
         "print(len(tk.load(sys.argv[1]).gpu_events))"
     )
     assert subprocess.check_output([sys.executable, "-B", "-c", code, trace]).strip() == b"1"
@@ -145,7 +146,8 @@ def test_an_unwritable_or_full_disk_costs_only_the_cache(folder, trace, monkeypa
 
 
 def test_a_kill_in_mid_write_and_loads_at_once(folder, trace):
-    code = "import os, sys, tracekit as tk; tk.cache._parquet = lambda _: os._exit(9); tk.load(sys.argv[1])"
+    code = "import os, sys, tracekit as tk; tk.cache._parquet = lambda _: os._exit(9);"
+    code += "tk.load(sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", code, trace], check=False).returncode == 9
     (scrap,) = folder.iterdir()
     os.utime(scrap, (0, 0))

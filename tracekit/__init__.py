@@ -24,6 +24,9 @@ from tracekit.version import __version__
 
 if TYPE_CHECKING:
     from tracekit import plot
+    from tracekit.interop.hta import to_hta
+    from tracekit.interop.mlflow import log_to_mlflow
+    from tracekit.interop.perfetto import to_perfetto
     from tracekit.reporting.api import report
 
 __all__ = [
@@ -46,6 +49,7 @@ __all__ = [
     "kernel_breakdown",
     "launch_delays",
     "load",
+    "log_to_mlflow",
     "memory_peak",
     "memory_usage",
     "plot",
@@ -54,11 +58,18 @@ __all__ = [
     "step_stats",
     "step_times",
     "stragglers",
+    "to_hta",
+    "to_perfetto",
     "training_report",
 ]
 
 # Imported on first use, so that a script that only wants tables starts quickly.
-_LAZY = {"report": "tracekit.reporting.api"}
+_LAZY = {
+    "report": "tracekit.reporting.api",
+    "log_to_mlflow": "tracekit.interop.mlflow",
+    "to_hta": "tracekit.interop.hta",
+    "to_perfetto": "tracekit.interop.perfetto",
+}
 
 
 def __getattr__(name: str) -> Any:

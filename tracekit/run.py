@@ -123,6 +123,21 @@ class Run:
     def _worker(self) -> str | None:
         return next((part.source.peeked.worker for part in self._parts()), None)
 
+    def _only(self, rank: int) -> "Run":
+        """One rank by itself, with the whole job's logs."""
+        others = self._files["rank"].notna() & (self._files["rank"] != rank)
+        files = self._files[~others].reset_index(drop=True)
+        theirs = set(self._files["path"]) - set(files["path"])
+        problems = [problem for problem in self._problems if problem.file not in theirs]
+        return Run(
+            f"{self.name} rank {rank}",
+            self._traces.only(rank),
+            self._logged,
+            files,
+            problems,
+            self._gpu,
+        )
+
     def _truncated_ranks(self) -> list[int]:
         ranks = self._traces.parts.items()
         return [r for r, own in ranks if any(p.info.truncated and p.has("gpu") for p in own)]

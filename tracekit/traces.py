@@ -160,6 +160,11 @@ class Traces:
         self._reduced: dict[tuple[Call, int], Any] = {}
         self._steps: pd.DataFrame | None = None
 
+    def only(self, rank: int) -> "Traces":
+        alone = Traces({rank: self.parts[rank]}, self._rules, self._workers)
+        alone._reduced = self._reduced
+        return alone
+
     def select(self, ranks: Numbers) -> Sequence[int]:
         return choose(ranks, self.parts, "rank") or list(self.parts)
 

@@ -11,23 +11,77 @@ from tracekit.reporting.comparison import comparison
 from tracekit.reporting.content import Chapter
 from tracekit.reporting.page import write_html
 from tracekit.reporting.sections import chapter
+from tracekit.reporting.tables import write_csv, write_xlsx
 from tracekit.run import Run
 
+_WRITERS = {"html": write_html, "xlsx": write_xlsx, "csv": write_csv}
 
-def report(run: Run | Sequence[Run], path: str | os.PathLike[str]) -> Path:
-    """Write a report as one HTML file that needs no network, and return its path.
 
-    Of several runs, the first is compared with each other one, and then each has a chapter.
+def report(
+    run: Run | Sequence[Run], path: str | os.PathLike[str], *, format: str | None = None
+) -> Path:
+    """Write a report, and return its path. Of several runs, the first is compared with each other.
+
+    `format` is "html" (one file that needs no network), "xlsx" (a sheet per table), "csv" (a
+    folder with a file per table) or "all", which returns the page's path. By default it follows
+    the path's ending, and is otherwise HTML.
     """
+    return write_report(as_runs(run), path, format)[0]
+
+
+def as_runs(run: Run | Sequence[Run]) -> list[Run]:
     runs: list[Any] = list(run) if isinstance(run, list | tuple) else [run]
     if not runs or not all(isinstance(one, Run) for one in runs):
-        raise TracekitError("tk.report takes what tk.load returns, or a list of them.")
-    target = destination(path, [file for one in runs for file in one.files["path"]])
-    write_html(chapters(runs), target)
-    return target
+        raise TracekitError("Give what tk.load returns, or a list of them.")
+    return runs
 
 
-def chapters(runs: list[Run]) -> list[Chapter]:
+def write_report(runs: list[Run], path: str | os.PathLike[str], format: str | None) -> list[Path]:
+    """Every path that was written. A format that the ending does not name gets its own ending."""
+    given = Path(path)
+    ending = given.suffix.lower().lstrip(".")
+    if format not in (None, "all", *_WRITERS):
+        raise TracekitError(f"format must be html, xlsx, csv or all, not {format!r}.")
+    formats = (
+        list(_WRITERS)
+        if format == "all"
+        else [format or (ending if ending in _WRITERS else "html")]
+    )
+    stem = given.with_suffix("") if ending in _WRITERS else given
+    inputs = [file for run in runs for file in run.files["path"]]
+    targets = {}
+    for name in formats:
+        as_given = len(formats) == 1 and ending not in _WRITERS
+        named = (
+            stem
+            if name == "csv" or as_given
+            else given
+            if ending == name
+            else Path(f"{stem}.{name}")
+        )
+        targets[name] = destination(named, inputs)
+    content = _chapters(runs)
+    for name, target in targets.items():
+        _WRITERS[name](content, target)
+    return list(targets.values())
+
+
+def write_per_rank(run: Run, path: Path, format: str | None, most: int | None) -> list[Path]:
+    """A report of each of the first ranks by itself, named after `path`."""
+    stem, ending = (
+        (path.stem, path.suffix) if path.suffix.lstrip(".") in _WRITERS else (path.name, "")
+    )
+    worker = f"-{run._worker}" if run._worker else ""
+    return [
+        written
+        for rank in run.ranks[:most]
+        for written in write_report(
+            [run._only(rank)], path.with_name(f"{stem}{worker}-rank{rank}{ending}"), format
+        )
+    ]
+
+
+def _chapters(runs: list[Run]) -> list[Chapter]:
     """The workers of one server do different work, so they are not compared."""
     rivals = [
         other for other in runs[1:] if not (other._worker and other._worker != runs[0]._worker)

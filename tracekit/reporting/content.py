@@ -8,6 +8,9 @@ import pandas as pd
 
 from tracekit.problems import Digest
 
+# Columns whose numbers are names, and get no thousands separator.
+IDS = {"rank", "device", "step", "stream", "id", "call"}
+
 
 @dataclass
 class Table:

@@ -10,14 +10,13 @@ from plotly.offline import get_plotlyjs
 
 from tracekit.output import whole_file
 from tracekit.plot.style import COLOURS
-from tracekit.reporting.content import Chapter, Chart, Table
+from tracekit.reporting.content import IDS, Chapter, Chart, Table
 from tracekit.text import clip, milliseconds, printable
 from tracekit.version import __version__
 
 MAX_ROWS = 600
 _CELL_WIDTH, _TOOLTIP_WIDTH = 70, 400
 _PROSE = {"message", "note", "excluded", "evidence", "advice", "title", "path"}
-_IDS = {"rank", "device", "step", "stream", "id", "call"}
 
 
 def write_html(chapters: list[Chapter], path: Path) -> None:
@@ -69,7 +68,7 @@ def _cell(column: str, value: Any) -> tuple[str, str]:
     if isinstance(value, bool):
         return "yes" if value else "no", ""
     if isinstance(value, int):
-        return str(value) if column in _IDS else f"{value:,}", str(value)
+        return str(value) if column in IDS else f"{value:,}", str(value)
     if isinstance(value, float):
         digits = 0 if abs(value) >= 1e5 else 1 if "pct" in column else 4 if abs(value) < 0.01 else 3
         return f"{value:,.{digits if value else 0}f}", f"{value:.9g}"

@@ -194,16 +194,14 @@ def _kernels(run: Run) -> Items:
             Chart(partial(plot.kernel_breakdown, phases), reading),
             Table("phases", "Categories by phase", phases, reading),
         ]
-    if ops["op"].notna().any():
-        reading = (
-            "Work counts for the innermost op around its launch. Graph replays and work from "
-            "before the capture have none."
-        )
-        items += [
-            Chart(partial(plot.kernel_breakdown, ops, 15), reading),
-            Table("operations", "Operations", ops, reading),
-        ]
-    return items
+    reading = (
+        "Work counts for the innermost op around its launch. Graph replays and work from before "
+        "the capture have none."
+    )
+    items += [Chart(partial(plot.kernel_breakdown, ops, 15), reading)] * int(
+        ops["op"].notna().any()
+    )
+    return [*items, Table("operations", "Operations", ops, reading)]
 
 
 def _timeline(run: Run) -> Items:

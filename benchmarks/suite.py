@@ -1,0 +1,149 @@
+"""Every speed and memory figure in docs/performance.md, as ratios within one run."""
+
+import argparse
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+import inputs
+from harness import HTA_JOB, TRACEKIT_JOB, Result, hta_python, measure
+
+Row = tuple[str, Result, str]
+UNCACHED, CACHED = (TRACEKIT_JOB.format(options=f"cache={cache}") for cache in (False, True))
+REPORT = "import sys, tracekit as tk; tk.report(tk.load(sys.argv[1]), sys.argv[2])"
+TBPARSE = """
+import sys, tbparse
+tbparse.SummaryReader(sys.argv[1], extra_columns={"wall_time"}).scalars
+"""
+FETCH = f"""
+import sqlite3, sys
+database = sqlite3.connect(sys.argv[1])
+for table, columns in {inputs.NSYS_TABLES}.items():
+    cursor = database.execute(f"SELECT {{columns}} FROM {{table}}")
+    while cursor.fetchmany(100_000): pass
+"""
+
+
+class Suite:
+    def __init__(self, kineto: Path, work: Path, hta: str | None) -> None:
+        self._kineto, self._work, self._hta = kineto, work, hta
+
+    def _tiled(self, name: str, copies: int = 50, source: str = "a100-ddp", **how: object) -> Path:
+        make = partial(inputs.tile, self._kineto / f"{source}.json.gz", copies=copies, **how)
+        return inputs.made(self._work / f"{name}.json.gz", make)
+
+    def _ranks(self, name: str, sources: list[Path], ranks: int) -> Path:
+        return inputs.made(self._work / name, partial(inputs.many_ranks, sources, ranks=ranks))
+
+    def _empty_cache(self) -> None:
+        shutil.rmtree(os.environ["TRACEKIT_CACHE"], ignore_errors=True)
+
+    @cached_property
+    def _base(self) -> Result:
+        return measure(UNCACHED, self._tiled("500mb"), repeats=3)
+
+    def hta(self) -> Iterator[Row]:
+        trace = self._tiled("500mb")
+        theirs = measure(HTA_JOB, trace, python=self._hta or hta_python())
+        yield "500 MB trace, HTA 0.5.0", theirs, ""
+        self._empty_cache()
+        for name, ours in [
+            ("no cache", self._base),
+            ("filling the cache", measure(CACHED, trace)),
+            ("from the cache", measure(CACHED, trace, repeats=3)),
+        ]:
+            faster, smaller = theirs.seconds / ours.seconds, ours.peak_mb / theirs.peak_mb
+            ratios = f"{faster:.1f}x faster, {smaller:.0%} of the memory"
+            yield f"500 MB trace, {name}", ours, ratios
+
+    def layouts(self) -> Iterator[Row]:
+        for name, trace, repeats in [
+            ("Re-indented", self._tiled("indented", layout="indented"), 3),
+            ("On one line", self._tiled("one-line", layout="one line"), 3),
+            ("One event in 10,000 malformed", self._tiled("malformed", break_one_in=10_000), 3),
+            ("Ten times as long (5 GB)", self._tiled("5gb", 500), 1),
+        ]:
+            result = measure(UNCACHED, trace, repeats=repeats)
+            yield name, result, f"{result.seconds / self._base.seconds:.2f}x the time"
+
+    def frames(self) -> Iterator[Row]:
+        trace = self._tiled("frames", 35, "b200-vllm")
+        yield "500 MB, mostly Python frames", measure(UNCACHED, trace), ""
+        job = TRACEKIT_JOB.format(options="cache=False, python_frames=False")
+        yield "The same, python_frames=False", measure(job, trace), ""
+
+    def cores(self) -> Iterator[Row]:
+        folder = self._ranks("8-ranks", [self._tiled("500mb")], 8)
+        one, two = (
+            measure(TRACEKIT_JOB.format(options=f"cache=False, processes={n}"), folder)
+            for n in (1, 2)
+        )
+        yield "8 ranks of 500 MB, one process", one, ""
+        yield "The same, two processes", two, f"{one.seconds / two.seconds:.2f}x faster"
+
+    def ranks(self) -> Iterator[Row]:
+        sources, results = sorted((self._kineto / "h100-8rank").iterdir()), []
+        for count in (64, 512):
+            self._empty_cache()
+            page = self._work / f"{count}-ranks.html"
+            results.append(measure(REPORT, self._ranks(f"{count}-ranks", sources, count), page))
+            ratio = f"{results[-1].seconds / results[0].seconds:.1f}x the time, " * (count > 64)
+            yield (
+                f"Report of {count} ranks",
+                results[-1],
+                f"{ratio}page of {page.stat().st_size / 1e6:.1f} MB",
+            )
+
+    def nsys(self) -> Iterator[Row]:
+        export = inputs.made(
+            self._work / "2m.sqlite", partial(inputs.nsys_export, kernels=2_000_000)
+        )
+        fetch = measure(FETCH, export, repeats=3)
+        ours = measure(
+            "import sys, tracekit as tk; tk.load(sys.argv[1], cache=False)", export, repeats=3
+        )
+        yield "2 million kernels and launches, sqlite3 fetch", fetch, ""
+        yield "The same, tk.load", ours, f"{ours.seconds / fetch.seconds:.2f}x the time"
+
+    def scalars(self) -> Iterator[Row]:
+        events = inputs.made(self._work / "1m.tfevents", partial(inputs.event_file, scalars=10**6))
+        alone = measure(
+            TBPARSE,
+            events,
+        )
+        yield "A million scalars, tbparse", alone, ""
+        self._empty_cache()
+        for name in ("first", "second"):
+            ours = measure("import sys, tracekit as tk; tk.load(sys.argv[1]).scalars", events)
+            yield (
+                f"The same, run.scalars, {name} time",
+                ours,
+                f"{alone.seconds / ours.seconds:.2f}x faster",
+            )
+
+
+def main() -> None:
+    names = [name for name in vars(Suite) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kineto", type=Path, help="the corpus's kineto folder")
+    parser.add_argument("work", type=Path, help="a scratch folder, for about 2 GB of inputs")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--hta-python", help="a Python that has HTA; by default one is set up")
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    os.environ["TRACEKIT_CACHE"] = str(args.work / "cache")
+    suite = Suite(args.kineto, args.work, args.hta_python)
+    print("| Job | Time | Peak memory | Ratio |\n|---|--:|--:|---|")
+    for name in args.only:
+        case: Callable[[], Iterator[Row]] = getattr(suite, name)
+        for job, result, ratio in case():
+            print(
+                f"| {job} | {result.seconds:.1f} s | {result.peak_mb:,.0f} MB | {ratio} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

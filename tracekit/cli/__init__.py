@@ -1,0 +1,5 @@
+"""The `tracekit` command."""
+
+from tracekit.cli.commands import main
+
+__all__ = ["main"]

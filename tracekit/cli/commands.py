@@ -1,0 +1,215 @@
+"""Each command of `tracekit`."""
+
+import json
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tracekit import cache, limits
+from tracekit.analysis.cloudai import training_report
+from tracekit.analysis.compare import slowdown
+from tracekit.cli.options import Percent, load_all, load_one, load_options, path_arguments
+from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.folders import cache_path
+from tracekit.loading import find_runs, load
+from tracekit.output import destination, whole_file
+from tracekit.reporting import answer, machine, terminal
+from tracekit.text import plural, printable
+from tracekit.version import __version__
+
+_REGRESSION = 3  # 1 is an error, and 2 a wrong command line.
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tracekit")
+def commands() -> None:
+    """Step time, GPU time and exposed communication from what an LLM job leaves behind.
+
+    PATH is a job's folder, or one or more of its files.
+    """
+
+
+@commands.command()
+@path_arguments
+@click.option("--json", "as_json", is_flag=True, help="For scripts. Several workers give a list.")
+@load_options
+def summary(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Print the step time, where it goes, what to try, and any problems."""
+    runs = load_all(paths, options)
+    if as_json:
+        data = [machine.summary_data(run) for run in runs]
+        click.echo(json.dumps(data if len(data) > 1 else data[0], indent=2, allow_nan=False))
+    else:
+        click.echo("\n\n".join(terminal.summary(answer.opening(run)) for run in runs))
+
+
+@commands.command()
+@path_arguments
+@click.option("-o", "--output", help="Where to write [default: report.html].")
+@click.option(
+    "--format",
+    type=click.Choice(["html", "xlsx", "csv", "all"]),
+    help="[default: by the output's ending]",
+)
+@click.option("--per-rank", is_flag=True, help="Also write a report of each rank by itself.")
+@click.option("--max-reports", type=click.IntRange(1), metavar="N", help="At most N of those.")
+@click.option("--mlflow", is_flag=True, help="Upload to MLflow, at MLFLOW_TRACKING_URI.")
+@click.option("--mlflow-run-id", metavar="ID", help="Upload to this run, and not to a new one.")
+@click.option("--mlflow-traces", is_flag=True, help="Upload the traces too.")
+@click.option("--mlflow-logs", is_flag=True, help="Upload the logs too.")
+@load_options
+def report(
+    paths: tuple[str, ...],
+    output: str | None,
+    format: str | None,
+    per_rank: bool,
+    max_reports: int | None,
+    mlflow: bool,
+    mlflow_run_id: str | None,
+    mlflow_traces: bool,
+    mlflow_logs: bool,
+    **options: Any,
+) -> None:
+    """Write a report that opens offline. PATH may also be a saved notebook."""
+    from tracekit.interop import lab as notebooks
+    from tracekit.interop.mlflow import upload
+    from tracekit.reporting import api
+
+    uploading = mlflow or mlflow_run_id or mlflow_traces or mlflow_logs
+    if max_reports and not per_rank:
+        raise click.UsageError("--max-reports needs --per-rank.")
+    if paths[0].lower().endswith(".ipynb"):
+        if len(paths) > 1 or format not in (None, "html") or per_rank or uploading:
+            raise click.UsageError("A notebook is exported by itself, as HTML.")
+        target = destination(output or f"{Path(paths[0]).stem}.html", list(paths))
+        notebooks.export_notebook(Path(paths[0]), target)
+        _wrote(target)
+        return
+    runs, path = load_all(paths, options), Path(output or "report.html")
+    written = api.write_report(runs, path, format)
+    for run in runs if per_rank else []:
+        written += api.write_per_rank(run, path, format, max_reports)
+    _wrote(*written)
+    if uploading:
+        run_id = upload(runs, written, run_id=mlflow_run_id, traces=mlflow_traces, logs=mlflow_logs)
+        click.echo(f"Uploaded to MLflow run {run_id}")
+
+
+@commands.command()
+@click.argument("path")
+@click.argument("other", metavar="[PATH2]", required=False)
+@click.option("--dir", "folder", help="The working folder [default: notebooks-NAME, after PATH].")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), default=8888, help="If free [default: 8888]."
+)
+@click.option(
+    "--serve/--no-serve", default=True, help="Start JupyterLab, or only copy the notebooks."
+)
+@click.option("--worker", help="Which worker of a disaggregated server [default: the last].")
+def lab(
+    path: str, other: str | None, folder: str | None, port: int, serve: bool, worker: str | None
+) -> None:
+    """Open the notebooks that suit a run in JupyterLab. PATH2 is a run to compare it with."""
+    from tracekit.interop import lab as notebooks
+
+    if serve:
+        notebooks.check_installed()
+    paths = [str(Path(given).expanduser().absolute()) for given in (path, other or path)]
+    workers = [worker or _last_worker(given) for given in paths]
+    run = load(paths[0], worker=workers[0])  # Fails early, and fills the cache.
+    names = notebooks.suitable(
+        set(run.files["format"]), serving=run.steps["phase"].notna().any(), pair=bool(other)
+    )
+    settings = dict(
+        zip(("PATH", "OTHER_PATH", "WORKER", "OTHER_WORKER"), [*paths, *workers], strict=True)
+    )
+    working = (
+        Path(folder or "notebooks-" + re.sub(r"[^\w.-]+", "-", run.name)).expanduser().absolute()
+    )
+    for notebook, fresh in notebooks.copy_notebooks(names, settings, working):
+        click.echo(
+            printable(f"Wrote {notebook}" if fresh else f"Kept {notebook}, with its own paths")
+        )
+    if serve:
+        notebooks.serve(working, notebooks.free_port(port), click.echo)
+
+
+def _last_worker(path: str) -> str | None:
+    return next(iter(find_runs(path)["worker"].dropna().tolist()[::-1]), None)
+
+
+@commands.command()
+@path_arguments
+@click.option("-o", "--output", help="Also write CloudAI's training_report.json here.")
+@load_options
+def steps(paths: tuple[str, ...], output: str | None, **options: Any) -> None:
+    """Print step time statistics, without warm-up and profiled steps."""
+    run = load_one(paths, options)
+    click.echo(terminal.step_summary(run))
+    if output:
+        text = json.dumps(training_report(run), indent=2, allow_nan=False)
+        with whole_file(destination(output, run.files["path"].tolist())) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
+        _wrote(output)
+
+
+@commands.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("-o", "--output", help="Also write a report here.")
+@click.option(
+    "--fail-above", type=Percent(), help="Exit with 3 if B's step is this much longer, such as 3%."
+)
+@load_options
+def compare(a: str, b: str, output: str | None, fail_above: float | None, **options: Any) -> None:
+    """Say why run B's step time differs from run A's."""
+    from tracekit.reporting import api, comparison
+
+    runs = load_one(a, options), load_one(b, options)
+    click.echo(terminal.summary(comparison.comparison(*runs, detailed=False)))
+    if output:
+        _wrote(api.report(runs, output))
+    if fail_above is not None:
+        longer = 100 * (slowdown(*runs) - 1)
+        failed = longer > fail_above
+        verdict = "Regression" if failed else "No regression"
+        click.echo(f"{verdict}: {longer:+.2f}%, and the limit is {fail_above:g}%.", err=failed)
+        sys.exit(_REGRESSION if failed else 0)
+
+
+@commands.command(name="cache")
+@click.argument("action", type=click.Choice(["show", "clear"]), default="show")
+@click.option("--clear", is_flag=True, help="The same as the action clear.")
+def cache_command(action: str, clear: bool) -> None:
+    """Show the cache of parsed traces, or clear it."""
+    folder = cache_path()
+    if clear or action == "clear":
+        cache.evict(folder, cap=0)
+    sizes = [status.st_size for _, status in cache.entries(folder)]
+    used = f"{sum(sizes) / 1e6:,.1f} MB of at most {limits.CACHE_BYTES.value / 1e6:,.0f} MB"
+    click.echo(printable(f"{folder}: {plural(len(sizes), 'file')}, {used}"))
+
+
+def _wrote(*paths: object) -> None:
+    for path in paths:
+        click.echo(printable(f"Wrote {path}"))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    text = str(message).removesuffix(" See run.problems.")
+    click.echo(printable(f"Warning: {text}"), err=True)
+
+
+def main(args: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TracekitWarning)
+        warnings.showwarning = _show_warning
+        try:
+            commands.main(args, prog_name="tracekit")
+        except TracekitError as error:
+            click.echo(printable(f"Error: {error}"), err=True)
+            sys.exit(1)

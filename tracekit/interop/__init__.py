@@ -1,0 +1,1 @@
+"""Bridges to other tools: JupyterLab, MLflow, HTA and Perfetto."""

@@ -1,0 +1,64 @@
+"""Hand a run to Meta's HolisticTraceAnalysis, for its critical path and counters."""
+
+import os
+import tempfile
+import weakref
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pandas as pd
+
+from tracekit.errors import TracekitError, missing_extra
+from tracekit.readers.stream import GZIP_MAGIC
+from tracekit.run import Run
+from tracekit.traces import Numbers
+
+
+def to_hta(run: Run, *, ranks: Numbers = None) -> Any:
+    """A loaded `TraceAnalysis` with each rank's Kineto file, exact times and the last step kept.
+
+    Of a rank with several profiling windows, HTA gets the last. It reads a temporary folder of
+    links, so the files that some of its methods write never land beside the inputs.
+    """
+    if int(pd.__version__.partition(".")[0]) >= 3:
+        raise TracekitError(
+            f"HTA 0.5.0 does not work with pandas {pd.__version__}. In tracekit's folder, run: "
+            'pip install ".[hta]", which installs pandas 2; best in an environment of its own.'
+        )
+    try:
+        from hta.trace_analysis import TraceAnalysis
+    except ImportError as error:
+        raise missing_extra("tk.to_hta", "hta") from error
+    sources = {
+        rank: part.source.path
+        for rank in run._traces.select(ranks)
+        for part in run._traces.parts[rank]
+        if part.source.format == "kineto"
+    }
+    if not sources:
+        raise TracekitError(f"{run.name} has no Kineto trace, and HTA reads nothing else.")
+
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tracekit-hta-"))
+        links = {rank: _link(Path(folder), rank, path) for rank, path in sources.items()}
+        try:
+            with mock.patch.dict(os.environ, HTA_DISABLE_NS_ROUNDING="1"):
+                analysis = TraceAnalysis(
+                    trace_files=links, trace_dir=folder, include_last_profiler_step=True
+                )
+        except Exception as error:
+            raise TracekitError(
+                f"HTA cannot load {run.name}: {type(error).__name__}: {error}"
+            ) from error
+        weakref.finalize(analysis, cleanup.pop_all().close)
+    return analysis
+
+
+def _link(folder: Path, rank: int, path: Path) -> str:
+    """HTA tells gzip by the name."""
+    with path.open("rb") as file:
+        link = folder / (f"rank-{rank}.json" + ".gz" * (file.read(2) == GZIP_MAGIC))
+    link.symlink_to(path)
+    return str(link)

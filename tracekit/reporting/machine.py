@@ -1,0 +1,31 @@
+"""A run's summary for scripts, as strict JSON."""
+
+import json
+from typing import Any
+
+import pandas as pd
+
+from tracekit.analysis.findings import findings
+from tracekit.analysis.gpu_time import gpu_time
+from tracekit.analysis.kernels import kernel_breakdown
+from tracekit.analysis.step_time import step_stats
+from tracekit.reporting import passes
+from tracekit.run import Run
+
+
+def summary_data(run: Run) -> dict[str, Any]:
+    """Each table is the rows of the function of that name. Unknown is None."""
+    run._traces.prefetch(passes.SUMMARY)
+    tables = {
+        "step_stats": step_stats(run),
+        "gpu_time": gpu_time(run),
+        "kernel_breakdown": kernel_breakdown(run, by="category"),
+        "findings": findings(run),
+        "problems": run.problems,
+    }
+    about = {"name": run.name, "simulated": run.simulated, "ranks": run.ranks, "config": run.config}
+    return about | {name: _rows(table) for name, table in tables.items()}
+
+
+def _rows(table: pd.DataFrame) -> Any:
+    return json.loads(table.to_json(orient="records", double_precision=12))

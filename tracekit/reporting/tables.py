@@ -1,0 +1,119 @@
+"""A report's tables as a workbook, or as CSV files. Text stays text in both."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tracekit.output import whole_file
+from tracekit.reporting.content import IDS, Chapter
+from tracekit.text import printable
+
+# Excel's limits.
+MAX_ROWS, _MAX_CELL, _MAX_SHEET_NAME = 1_048_576, 32_767, 31
+_FORMULA = ("=", "+", "-", "@")
+
+
+def named_tables(chapters: list[Chapter]) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The answer first. With several chapters, each name starts with its chapter's number."""
+    for number, chapter in enumerate(chapters, start=1):
+        prefix = f"{number}_" * (len(chapters) > 1)
+        lines = [("run", chapter.title), *chapter.facts.items()]
+        lines += [
+            ("warning", "Simulated data. These figures are not hardware results.")
+        ] * chapter.simulated
+        lines += [("answer", sentence) for sentence in chapter.answer]
+        lines += [(row.severity, row.sentence) for row in chapter.problems]
+        yield f"{prefix}summary", pd.DataFrame(lines, columns=["what", "value"])
+        for table in chapter.tables:
+            yield (
+                prefix + table.key,
+                table.frame.assign(simulated=True) if chapter.simulated else table.frame,
+            )
+
+
+def write_csv(chapters: list[Chapter], folder: Path) -> None:
+    """A spreadsheet would run a cell that starts like a formula, so that gets an apostrophe."""
+    written = set()
+    for name, frame in named_tables(chapters):
+        texts = {
+            c: frame[c].astype(object).map(_inert, na_action="ignore")
+            for c in frame
+            if _is_text(frame[c])
+        }
+        with whole_file(folder / f"{name}.csv") as scratch:
+            frame.assign(**texts).to_csv(scratch, index=False)
+        written.add(f"{name}.csv")
+    _remove_stale(folder, written)
+
+
+def _remove_stale(folder: Path, written: set[str]) -> None:
+    """Tables of an earlier report here must not pass for this one's. A list says which are ours."""
+    record = folder / ".tracekit-tables"
+    for name in set(record.read_text().split()) - written if record.exists() else ():
+        if re.fullmatch(r"\w+\.csv", name):
+            (folder / name).unlink(missing_ok=True)
+    with whole_file(record) as scratch:
+        scratch.write_text("\n".join(sorted(written)))
+
+
+def write_xlsx(chapters: list[Chapter], path: Path) -> None:
+    """A table with more rows than Excel holds goes on in further sheets."""
+    import xlsxwriter
+    from xlsxwriter.exceptions import FileCreateError
+
+    options = {"strings_to_formulas": False, "strings_to_urls": False, "nan_inf_to_errors": True}
+    with whole_file(path) as scratch:
+        try:
+            with xlsxwriter.Workbook(
+                os.fspath(scratch), options | {"constant_memory": True}
+            ) as book:
+                for name, frame in named_tables(chapters):
+                    for page, at in enumerate(range(0, max(len(frame), 1), MAX_ROWS - 1), start=1):
+                        suffix = f" ({page})" * (page > 1)
+                        title = name[: _MAX_SHEET_NAME - len(suffix)] + suffix
+                        _write_sheet(book, title, frame.iloc[at : at + MAX_ROWS - 1])
+        except FileCreateError as error:
+            raise error.args[0] from None
+
+
+def _write_sheet(book: Any, title: str, frame: pd.DataFrame) -> None:
+    sheet = book.add_worksheet(title)
+    for i, (name, column) in enumerate(frame.items()):
+        widest = (
+            column.head(200).astype(object).map(lambda v: len(str(v))).max() if len(column) else 0
+        )
+        width = max(
+            len(name) + 4,
+            min(widest + 1, 80) if _is_text(column) else 16 if "bytes" in name else 11,
+        )
+        sheet.set_column(i, i, width, book.add_format({"num_format": _number_format(name, column)}))
+    sheet.write_row(0, 0, list(frame), book.add_format({"bold": True, "bg_color": "#E8EAED"}))
+    sheet.freeze_panes(1, 0)
+    sheet.autofilter(0, 0, len(frame), len(frame.columns) - 1)
+    for r, row in enumerate(frame.astype(object).itertuples(index=False), start=1):
+        for c, value in enumerate(row):
+            if isinstance(value, str):
+                sheet.write_string(r, c, printable(value)[:_MAX_CELL])
+            elif pd.notna(value):
+                sheet.write(r, c, value)
+
+
+def _number_format(name: str, column: pd.Series) -> str:
+    if column.dtype.kind == "i" or (column.dtype.kind == "f" and name.endswith("bytes")):
+        return "0" if name in IDS else "#,##0"
+    if column.dtype.kind == "f":
+        return "0.0" if "pct" in name else "#,##0.000"
+    return "@" if _is_text(column) else "General"
+
+
+def _is_text(column: pd.Series) -> bool:
+    return column.dtype.kind not in "iufb"
+
+
+def _inert(value: object) -> str:
+    text = printable(str(value))
+    return "'" + text if text.lstrip().startswith(_FORMULA) else text
