@@ -35,9 +35,9 @@ def between_good_events(folder, bad, trailer=b"", last=False):
 
 def bad_event(name=b"k", args=b'"stream": 7'):
     return (
-        b'{"ph": "X", "cat": "kernel", "name": "%b", "pid": 0, "tid": 7, "ts": 5, "dur": 1, "args": {%b}}'
-        % (name, args)
-    )
+        b'{"ph": "X", "cat": "kernel", "name": "%b", "pid": 0, "tid": 7, '
+        b'"ts": 5, "dur": 1, "args": {%b}}'
+    ) % (name, args)
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -69,7 +69,7 @@ def test_one_bad_event_is_repaired(tmp_path, bad, name, last):
 
 def test_valid_oddities_need_no_repair(tmp_path):
     odd = bad_event(
-        args=b'"Comms Id": 18446744073709551615, "correlation": 18446744073709551615, "bytes": "N/A"'
+        args=b'"Comms Id": %d, "correlation": %d, "bytes": "N/A"' % (2**64 - 1, 2**64 - 1)
     )
     run = tk.load(between_good_events(tmp_path, odd))
     assert (values(run.gpu_events["bytes"]), "repaired_records" in codes(run)) == (
@@ -224,7 +224,7 @@ def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
             "MAX_FILE_BYTES",
         ),
         "ConfigContainer.yaml": (aliases.encode(), "MAX_YAML_NODES"),
-        "run_config.yaml": (b"a: " + b"[" * 100_000, "MAX_NESTING"),
+        "run_config.yaml": (b"- " * 100_000 + b"a", "MAX_NESTING"),
         "big_snapshot.pickle": (
             gzip.compress(pickle.dumps({})) + megabyte * 4000,
             "MAX_SNAPSHOT_BYTES",
@@ -262,7 +262,7 @@ for path in sys.argv[1:]:
 def test_a_limit_can_be_raised(tmp_path, monkeypatch):
     path = build.write(tmp_path / "t.json", kernel(1, 2, "x" * 5000))
     monkeypatch.setenv("TRACEKIT_MAX_RECORD_BYTES", "1000")
-    with pytest.raises(tk.TracekitError, match="1,000 bytes.*raise TRACEKIT_MAX_RECORD_BYTES"):
+    with pytest.raises(tk.TracekitError, match=r"1,000 bytes.*raise TRACEKIT_MAX_RECORD_BYTES"):
         tk.load(path)
     monkeypatch.setenv("TRACEKIT_MAX_RECORD_BYTES", "100000")
     assert len(tk.load(path).gpu_events) == 1

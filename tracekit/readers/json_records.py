@@ -166,7 +166,7 @@ class Records:
         while size:
             self._fill(size)
             ahead = self._data[self._at : self._at + size]
-            starts = [m.start() for m in islice(self._start.finditer(ahead, 1), _ENDS_TO_TRY)]
+            starts = list(islice(self._later_starts(ahead), _ENDS_TO_TRY))
             json_repair.check_nesting(ahead[: starts[0]] if starts else ahead)
             length = _valid_length(ahead)
             if length:
@@ -192,6 +192,15 @@ class Records:
         self.dropped += bool(ends) and bool(ahead[: ends[0]].strip(b"{}[], \t\r\n"))
         self._at += ends[0] if ends else len(ahead)
         return None, None
+
+    def _later_starts(self, ahead: bytes) -> Iterator[int]:
+        """Where other records seem to start. A key's value is none, nor an object in quotes."""
+        for found in self._start.finditer(ahead, 1):
+            at = found.start()
+            if not ahead[max(at - 4, 0) : at].rstrip(b" ").endswith(b":"):
+                length = _valid_length(ahead[at : at + _SMALLEST_WINDOW])
+                if not (length and ahead.startswith(b'"', at + length)):
+                    yield at
 
     def _accept(self, record: bytes) -> tuple[list[Any] | None, bytes | None]:
         """Take a record whose syntax is sound, though its bytes or types may not be."""
