@@ -119,7 +119,7 @@ def test_the_overview_runs_in_jupyterlab(tmp_path, page, monkeypatch):
             page.goto(url)
             page.get_by_text("| Idle").wait_for()
             page.get_by_role("menuitem", name="Run", exact=True).click()
-            page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+            page.get_by_text("Run All Cells", exact=True).click()
             page.locator(".js-plotly-plot", has=page.locator(".trace")).nth(4).wait_for()
             assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
             page.screenshot(path=tmp_path / "lab.png")

@@ -122,7 +122,7 @@ def lab(
     workers = [worker or _last_worker(given) for given in paths]
     run = load(paths[0], worker=workers[0])  # Fails early, and fills the cache.
     names = notebooks.suitable(
-        set(run.files["format"]), serving=run.steps["phase"].notna().any(), pair=bool(other)
+        set(run.files["format"]), serving=bool(run.steps["phase"].notna().any()), pair=bool(other)
     )
     settings = dict(
         zip(("PATH", "OTHER_PATH", "WORKER", "OTHER_WORKER"), [*paths, *workers], strict=True)
