@@ -14,7 +14,7 @@ lab: $(VENV)/.lab
 	$(BIN)/tracekit lab "$$RUN"
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -30,7 +30,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-# The extra of that name: test, lint or lab.
+# The extra of that name: test, lint or lab. EXTRAS replaces it.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	$(BIN)/python -m pip install --quiet -e ".[$(or $(EXTRAS),$*)]"
 	touch $@

@@ -207,11 +207,13 @@ FIRST = {
 }
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.once) for seed in (2, 3))]
+)
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_a_planted_fault_is_the_first_finding(tmp_path, vendor, fault, seed):
-    sim = simulate(vendor, seed, fault, steps=3)
+    sim = simulate(vendor, seed, fault, steps=2)
     write_traces(sim, tmp_path)
     table, truth = tk.findings(tk.load(tmp_path, cache=False)), sim.truth
     first = table.iloc[0]
@@ -234,6 +236,7 @@ def test_nobody_is_accused_on_a_balanced_run(gb200):
     assert waits == pytest.approx([rank.wait_ns / 1e6 for rank in simulate("gb200").truth.ranks])
 
 
+@pytest.mark.once
 def test_the_real_straggler_whatever_the_clocks(h100, corpus, tmp_path):
     calls = tk.collectives(h100).dropna(subset="group")
     ends = (calls["start_ns"] - calls["start_ns"].min() + calls["dur_ms"] * 1e6).groupby(

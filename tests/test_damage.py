@@ -143,6 +143,7 @@ def test_corrupt_gzip_gives_all_that_inflates(tmp_path):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.once
 def test_a_real_trace_cut_anywhere_gives_exactly_the_whole_events(corpus, tmp_path, packed):
     data = (corpus / "kineto/mi250-stream0.json.gz").read_bytes()
     text = gzip.decompress(data).decode()
@@ -203,6 +204,7 @@ def endless_view(path):
         )
 
 
+@pytest.mark.once
 def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     opening, megabyte = b'{"traceEvents": [', gzip.compress(b"a" * (1 << 20))
     aliases = "a0: &a0 {x: 1}\n" + "".join(
@@ -289,6 +291,7 @@ def hostile(tmp_path):
     return folder
 
 
+@pytest.mark.once
 def test_names_stay_text_in_the_browser(hostile, page, tmp_path):
     run = tk.load(hostile)
     page.goto(tk.report([run, run], tmp_path / "r.html").as_uri())

@@ -142,7 +142,9 @@ def test_hta_agrees_or_says_that_it_needs_pandas_2(h100, corpus):
         overlap = hta.get_comm_comp_overlap(visualize=False).sort_values("rank")[
             "comp_comm_overlap_pctg"
         ]
-        assert overlap.tolist() == pytest.approx(ours["overlap_pct"].tolist(), abs=0.01, nan_ok=True)
+        assert overlap.tolist() == pytest.approx(
+            ours["overlap_pct"].tolist(), abs=0.01, nan_ok=True
+        )
 
 
 @pytest.fixture
@@ -186,6 +188,7 @@ def server(mlflow, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")  # MLflow's own.
+@pytest.mark.once
 def test_mlflow(mlflow, server, mi300x, tmp_path, capsys):
     run_id = tk.log_to_mlflow(
         mi300x, tmp_path / "r.html", format="all", traces=True, logs=True, strict=True
@@ -225,6 +228,7 @@ def test_mlflow(mlflow, server, mi300x, tmp_path, capsys):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
 @pytest.mark.parametrize("listening", [False, True])
+@pytest.mark.once
 def test_a_server_that_is_down_or_silent_costs_only_the_upload(mlflow, tmp_path, listening):
     run = build.load(tmp_path, kernel(1, 2))
     with socket.socket() as ours:

@@ -49,6 +49,7 @@ def test_as_stored_they_have_no_outputs_and_run_on_the_samples():
     [SAMPLES / "mi300x", CORPUS / "kineto/h100-8rank", CORPUS / "nsys/2gpu-fsdp.sqlite"],
     ids=lambda path: path.name,
 )
+@pytest.mark.once
 def test_every_notebook_runs_clean(corpus, tmp_path, path):
     settings = {"PATH": str(path), "OTHER_PATH": str(path), "WORKER": None, "OTHER_WORKER": None}
     assert (
@@ -72,6 +73,7 @@ def test_lab_copies_what_suits_and_never_overwrites(tmp_path, capsys):
     assert (tmp_path / "work/overview.ipynb").read_text() == "edited"
 
 
+@pytest.mark.once
 def test_a_saved_notebook_exports_to_an_offline_page(tmp_path, page, capsys):
     source = ROOT / "notebooks/overlap.ipynb"
     assert "no outputs" in command(capsys, "report", source, "-o", tmp_path / "x.html")[2]
@@ -82,6 +84,7 @@ def test_a_saved_notebook_exports_to_an_offline_page(tmp_path, page, capsys):
     assert page.locator(".chart", has=page.locator(".trace, .hm")).count() == figures > 4
 
 
+@pytest.mark.once
 def test_the_overview_runs_in_jupyterlab(tmp_path, page, monkeypatch):
     for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))

@@ -58,6 +58,7 @@ def test_a_plot_of_the_wrong_thing_says_what_it_takes(gb200):
         tk.plot.gpu_time(gb200)
 
 
+@pytest.mark.once
 def test_the_report_draws_offline_and_sorts(h100, page, tmp_path):
     path = tk.report(h100, tmp_path / "report.html")
     assert path.stat().st_size < 10e6

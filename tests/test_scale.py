@@ -16,7 +16,6 @@ import psutil
 import pytest
 from build import kernel, launched, micros, step
 from conftest import SAMPLES
-from distributed import Client, LocalCluster
 from test_report import command
 
 import tracekit as tk
@@ -65,6 +64,7 @@ def trace(tmp_path):
 
 
 def assert_same(a, b):
+    a._traces.prefetch(passes.SUMMARY)
     for analysis in ANALYSES:
         pd.testing.assert_frame_equal(analysis(a), analysis(b), check_exact=True)
     for table in TABLES:
@@ -133,6 +133,7 @@ def test_a_file_that_is_still_written_is_not_cached(folder, trace, monkeypatch):
     )
 
 
+@pytest.mark.once
 def test_an_unwritable_or_full_disk_costs_only_the_cache(folder, trace, monkeypatch):
     code = (
         "import resource, sys, tracekit as tk;"
@@ -145,6 +146,7 @@ def test_an_unwritable_or_full_disk_costs_only_the_cache(folder, trace, monkeypa
     assert len(tk.load(trace).gpu_events) == 1
 
 
+@pytest.mark.once
 def test_a_kill_in_mid_write_and_loads_at_once(folder, trace):
     code = "import os, sys, tracekit as tk; tk.cache._parquet = lambda _: os._exit(9);"
     code += "tk.load(sys.argv[1])"
@@ -184,6 +186,7 @@ def test_a_report_reads_each_rank_once_when_none_is_held(parsed, monkeypatch, tm
 
 
 @pytest.mark.parametrize("held", [0, 1 << 30])
+@pytest.mark.once
 def test_pooled_results_are_identical(gb200, monkeypatch, parsed, folder, held):
     monkeypatch.setattr(reading, "_HELD_WITH_A_CACHE", held)
     run = tk.load(SAMPLES / "gb200", processes=2)
@@ -234,6 +237,7 @@ run._traces.map(slow)
     return job, [psutil.Process(pid) for pid in pids]
 
 
+@pytest.mark.once
 def test_ctrl_c_leaves_no_worker(tmp_path, folder):
     job, pool = busy_script(tmp_path)
     job.send_signal(signal.SIGINT)
@@ -241,6 +245,7 @@ def test_ctrl_c_leaves_no_worker(tmp_path, folder):
     assert not any(worker.is_running() for worker in pool)
 
 
+@pytest.mark.once
 def test_a_killed_worker_names_its_file(tmp_path, folder):
     job, pool = busy_script(tmp_path)
     pool[0].kill()
@@ -251,7 +256,10 @@ def test_a_killed_worker_names_its_file(tmp_path, folder):
 @pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
+@pytest.mark.once
 def test_dask_gives_the_same_and_survives_a_lost_worker(gb200, folder, parsed, capsys):
+    from distributed import Client, LocalCluster
+
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,

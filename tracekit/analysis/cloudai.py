@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tracekit import schema
+from tracekit.analysis import results
 from tracekit.analysis.step_time import exclusion, logged_times, summarise
 from tracekit.run import Run
 
@@ -41,7 +41,7 @@ def training_report(
     """
     limits = exclusion(run, exclude_start_steps, exclude_post_profiling_steps)
     times = logged_times(run._logged, **limits, like_cloudai=True).assign(spike=False)
-    stats = summarise(schema.STEP_TIMES.build(times))
+    stats = summarise(results.STEP_TIMES.build(times))
     stats = stats[stats["count"] > 0].set_index("metric").to_dict("index")
     config = {"profiling_enabled": False} | run.config | limits
     config |= {key: config[written] for key, written in _AS_WRITTEN.items() if written in config}

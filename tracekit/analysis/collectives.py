@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import intervals, schema
-from tracekit.analysis import matching
+from tracekit.analysis import matching, results
 from tracekit.analysis.calls import RankCalls, rank_calls, role
 from tracekit.analysis.gpu_time import choose_steps
 from tracekit.readers.base import Group
@@ -37,7 +37,7 @@ def collectives(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd
     result = schema.in_ms(table.drop(columns="start_ns")).assign(
         start_ns=table["start_ns"].to_numpy()
     )
-    return run._label(schema.COLLECTIVES.build(result))
+    return run._label(results.COLLECTIVES.build(result))
 
 
 def matched_calls(run: Run) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import schema
+from tracekit.analysis import results
 from tracekit.analysis.exclusive import time_by
 from tracekit.analysis.kernels import group_keys
 from tracekit.analysis.op_models import work
@@ -92,7 +93,7 @@ def compare(
         per=pair[0].unit,
     )
     order = np.lexsort((-table["a_ms"], -table["delta_ms"].abs().round(9)))
-    return _label(schema.COMPARE.build(table.iloc[order]), a, b)
+    return _label(results.COMPARE.build(table.iloc[order]), a, b)
 
 
 def compare_steps(a: Run, b: Run, *, source: str | None = None) -> pd.DataFrame:
@@ -124,7 +125,7 @@ def compare_steps(a: Run, b: Run, *, source: str | None = None) -> pd.DataFrame:
                 )
                 about = *map(len, values), first["source"].iloc[0], phase
                 rows.append((metric, *means, ratio, low, high, verdict, *about))
-    return _label(schema.COMPARE_STEPS.from_rows(rows), a, b)
+    return _label(results.COMPARE_STEPS.from_rows(rows), a, b)
 
 
 def compare_config(a: Run, b: Run) -> pd.DataFrame:

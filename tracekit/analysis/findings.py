@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import schema
-from tracekit.analysis import waiting
+from tracekit.analysis import results, waiting
 from tracekit.analysis.collectives import matched_calls
 from tracekit.analysis.exclusive import time_by
 from tracekit.analysis.idle import idle_times
@@ -52,7 +52,7 @@ def findings(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.Da
         found = (finding for rule in _RULES for finding in rule(case))
         rows += [(f, 100 * f.cost_ms / (scope.span_ms or np.nan), scope.unit) for f in found]
     rows += _spikes(run, 100 - sum(pct for _, pct, _ in rows if pct >= _LEAST_PCT))
-    table = schema.FINDINGS.from_rows(
+    table = results.FINDINGS.from_rows(
         (f.code, f.title, f.cost_ms, pct, per, f.evidence, f.advice)
         for f, pct, per in rows
         if pct >= _LEAST_PCT or np.isnan(f.cost_ms) or f.code == "unreliable_trace"

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import hardware, intervals, schema
+from tracekit.analysis import results
 from tracekit.analysis.exclusive import HOST_COPY
 from tracekit.analysis.gpu_time import choose_steps
 from tracekit.analysis.op_models import Work, work
@@ -74,7 +75,7 @@ def roofline(
         f" {problem.message}" for problem in run._problems if problem.code == "no_shapes"
     )
     note += f" Peaks are dense, for {peaks.name}." if peaks else " The GPU is unknown; give gpu=."
-    return run._label(schema.ROOFLINE.build(table), note=note, tb_per_s=bandwidth)
+    return run._label(results.ROOFLINE.build(table), note=note, tb_per_s=bandwidth)
 
 
 def op_times(trace: RankTrace) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -105,7 +106,7 @@ def op_times(trace: RankTrace) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 _SUMS = schema.Table(
-    {key: schema.ROOFLINE.columns.get(key, ("float64", "")) for key in _KEYS}
+    {key: results.ROOFLINE.columns.get(key, ("float64", "")) for key in _KEYS}
     | dict.fromkeys(("count", "total_ns"), ("int64", ""))
     | {"step": ("Int64", ""), "per_ns": ("float64", "")}
 )

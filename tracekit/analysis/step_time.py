@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import metrics, schema
+from tracekit.analysis import results
 from tracekit.analysis.gpu_time import choose_steps
 from tracekit.analysis.mfu import with_mfu
 from tracekit.errors import TracekitError
@@ -61,7 +62,7 @@ def step_times(
         tokens_per_s_per_gpu=rate.fillna(table.get("tokens_per_s_per_gpu", np.nan)),
         spike=_spikes(table),
     )
-    return run._label(schema.STEP_TIMES.build(with_mfu(table, config, run._gpu)))
+    return run._label(results.STEP_TIMES.build(with_mfu(table, config, run._gpu)))
 
 
 def step_stats(
@@ -195,7 +196,7 @@ def summarise(times: pd.DataFrame) -> pd.DataFrame:
         why = (
             f"no step remains of {len(times)} ({reasons})" if len(times) else "the run has no steps"
         )
-        return schema.STEP_STATS.from_rows([("step_ms", 0, *[np.nan] * 7, source, None, why)])
+        return results.STEP_STATS.from_rows([("step_ms", 0, *[np.nan] * 7, source, None, why)])
     rows = []
     for _, same in kept.groupby("phase", observed=True, dropna=False):
         for metric in (*metrics.METRICS, "mfu_pct"):
@@ -213,4 +214,4 @@ def summarise(times: pd.DataFrame) -> pd.DataFrame:
                 spread = values.min(), values.max(), values.std(), *np.percentile(values, [95, 99])
                 about = source, same["phase"].iloc[0], "; ".join(notes) or None
                 rows.append((metric, *centre, *spread, *about))
-    return schema.STEP_STATS.from_rows(rows)
+    return results.STEP_STATS.from_rows(rows)

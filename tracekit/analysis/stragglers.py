@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import schema
-from tracekit.analysis import waiting
+from tracekit.analysis import results, waiting
 from tracekit.analysis.collectives import matched_calls
 from tracekit.analysis.kernels import sum_durations
 from tracekit.analysis.typical import Scope, scopes
@@ -55,7 +55,7 @@ def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.
     )
     table = table[table.index.isin(run._traces.select(ranks))].rename_axis("rank").reset_index()
     table = table.sort_values("caused_wait_ms", ascending=False, kind="stable")
-    return run._label(schema.STRAGGLERS.build(table))
+    return run._label(results.STRAGGLERS.build(table))
 
 
 def _extra_time(scope: Scope) -> pd.DataFrame:

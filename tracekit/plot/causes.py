@@ -91,6 +91,7 @@ def collectives(table: pd.DataFrame) -> go.Figure:
                 "color": _ROLE_COLOURS.get(role, _TRANSFER),
             },
             customdata=points["calls"],
+            cliponaxis=False,
             hovertemplate="%{x:,.0f} bytes: %{y:,.3~r} GB/s, %{customdata} calls",
         )
     fig.update_layout(showlegend=True).update_yaxes(rangemode="tozero")

@@ -6,6 +6,8 @@ import plotly.graph_objects as go
 
 from tracekit.plot import style
 
+_WORTH_DRAWING = 0.001  # Of the modelled time. Tiny ops would stretch the axes over ten decades.
+
 
 def compare(table: pd.DataFrame, top: int = 12) -> go.Figure:
     """A waterfall from one step time to the other, through the `top` largest differences."""
@@ -59,6 +61,7 @@ def roofline(table: pd.DataFrame, top: int = 300) -> go.Figure:
     """Each op's rate against its FLOPs per byte, under the GPU's roofs. Area is GPU time."""
     style.require(table, "roofline", "family", "gflop", "bytes", "tflops", "total_ms")
     note, shown = table.attrs.get("note", ""), table[table["gflop"] > 0].head(top)
+    shown = shown[shown["total_ms"] >= _WORTH_DRAWING * shown["total_ms"].sum()]
     if shown.empty:
         return style.blank(table, "Roofline", style.safe(note or "No op has a model.", 200))
     shown = shown.assign(intensity=1e9 * shown["gflop"] / shown["bytes"].astype(float))
