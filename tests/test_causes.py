@@ -49,13 +49,13 @@ def test_waiting_transfer_and_bandwidth_on_paper(tmp_path):
         [32, 2],
     ]
     assert (
-        calls[["collective", "bytes", "call", "bound"]].to_numpy().tolist()
+        calls[["collective", "bytes", "call", "partial"]].to_numpy().tolist()
         == [["all_reduce", 4000, 0, False]] * 2
     )
     assert calls["busbw_gb_per_s"].tolist() == [2, 2]
     table = tk.stragglers(run)
     assert (table["rank"].tolist(), micros(table["caused_wait_ms"])) == ([1, 0], [40, 0])
-    assert values(table["cause"]) == ["slower kernels", None]
+    assert values(table["cause"]) == ["slower_kernels", None]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,10 @@ def test_waiting_transfer_and_bandwidth_on_paper(tmp_path):
 def test_with_ranks_missing_figures_are_bounds(tmp_path, name, factor):
     four = {"name": name, "ranks": range(4)}
     calls = tk.collectives(load(tmp_path, [call(1, 9, **four)], [call(5, 9, **four)]))
-    assert (calls["bound"].tolist(), calls["busbw_gb_per_s"].tolist()) == ([True] * 2, [factor] * 2)
+    assert (calls["partial"].tolist(), calls["busbw_gb_per_s"].tolist()) == (
+        [True] * 2,
+        [factor] * 2,
+    )
 
 
 def test_groups_are_matched_apart_and_sends_meet_receives(tmp_path):
@@ -290,3 +293,15 @@ def test_real_sums_and_limits(corpus, name):
         )
     assert tk.findings(run)["cost_pct"].sum() <= 100 + 1e-9
     assert not (tk.roofline(run)["pct_of_peak"] > 100).any()
+
+
+def test_a_straggler_outside_the_chosen_ranks_is_still_named(h100):
+    assert tk.findings(h100, ranks=[0, 2])["title"][0] == "Rank 1 makes the others wait (late host)"
+
+
+def test_a_launch_that_is_barely_late_is_not_blamed_for_a_long_wait(tmp_path):
+    table = tk.idle_causes(build.load(tmp_path, launched(1, 5, 10), launched(15, 5000, 5010)))
+    assert dict(zip(table["cause"], micros(table["idle_ms"]), strict=True)) == {
+        "host_late": 10,
+        "unknown": 4980,
+    }

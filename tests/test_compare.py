@@ -113,6 +113,7 @@ Q, KV = [2, 8, 16, 4], [2, 2, 16, 4]
             {8: False},
             65_536,
         ),
+        ("flash_attn::_flash_attn_forward", [[2, 16, 8, 4]] * 3, {5: True, 6: 4}, None),
         ("aten::_flash_attention_forward", [[32, 8, 4]] * 3, {8: True}, None),
         ("aten::_scaled_dot_product_flash_attention", [Q, KV, KV], {}, None),
         (
@@ -243,3 +244,16 @@ def test_real_rates_match_tracelens(corpus, name):
     assert attention["gflop"].tolist() == pytest.approx(theirs["GFLOPS_first"].tolist())
     # TraceLens adds the fills of the ops inside, which is 2.4% on mi300x-qwen.
     assert attention["tflops"].tolist() == pytest.approx(theirs["TFLOPS/s_mean"].tolist(), rel=0.03)
+
+
+def test_an_ops_kernels_on_several_streams_count_once(tmp_path):
+    gemm = ran("_GroupedLinear", 2, 10, 20, shapes=[[64, 8], [16, 8], [16, 8]])
+    assert micros(tk.roofline(build.load(tmp_path, gemm, launched(3.5, 12, 22)))["total_ms"]) == [
+        12
+    ]
+
+
+def test_a_capture_with_steps_is_not_tested_against_one_without(tmp_path, capsys):
+    a = build.write(tmp_path / "a.json", step(1, 1, 9), launched(2, 3, 8))
+    b = build.write(tmp_path / "b.json", launched(2, 3, 80))
+    assert command(capsys, "compare", a, b, "--fail-above", "3%")[0] == 1

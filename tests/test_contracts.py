@@ -65,8 +65,8 @@ def tables_page(run):
     lines = [
         "# Tables",
         "",
-        "Times are nanoseconds (`_ns`) or milliseconds (`_ms`), text is categorical, and unknown is NA.",
-        "A table with no source is empty, with its columns. Changing a frame does not change the run.",
+        "Times are in `_ns` or `_ms`, text is categorical, and unknown is NA. A table with no",
+        "source is empty, with its columns. Changing a frame does not change the run.",
         "[Figures](figures.md) has the definitions.",
     ]
     for name, table in DOCUMENTED.items():

@@ -197,7 +197,8 @@ def test_pooled_results_are_identical(gb200, monkeypatch, parsed, folder, held):
 def test_a_closed_executor_is_done_without(gb200):
     with ThreadPoolExecutor(2) as pool:
         run = tk.load(SAMPLES / "gb200", executor=pool)
-    pd.testing.assert_frame_equal(tk.gpu_time(run), tk.gpu_time(gb200))
+    with pytest.warns(tk.TracekitWarning, match="executor is closed"):
+        pd.testing.assert_frame_equal(tk.gpu_time(run), tk.gpu_time(gb200))
 
 
 def test_the_default_pool_fits_the_machine(monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ class SeveralWorkersError(TracekitError):
 
 
 class TracekitWarning(UserWarning):
-    """A load lost data, or two compared runs are not like for like."""
+    """The work went on, but data was lost or something was not as asked."""
 
 
 def missing_extra(feature: str, extra: str) -> TracekitError:

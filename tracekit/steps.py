@@ -173,9 +173,10 @@ def _lost_launches(gpu: pd.DataFrame, host: pd.DataFrame, stray: np.ndarray) -> 
         start[is_call & schema.matches(host["name"], _END_CAPTURE)], start[rows]
     )
     times = start[rows[begun <= ended]]
-    # Kernels that lost their id (RCCL on ROCm 6.1) account for as many launches.
+    # Kernels that lost their id (RCCL on ROCm 6.1) account for as many launches. If there
+    # are more launches than that, nothing tells which of them are the lost ones.
     unnumbered = stray & gpu["correlation"].isna().to_numpy() & (gpu["kind"] == "kernel").to_numpy()
-    return times[unnumbered.sum() :]
+    return times if len(times) > unnumbered.sum() else times[:0]
 
 
 def _ends_in_stub(

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, TracekitWarning
 from tracekit.text import some
 
 _MOST_BY_DEFAULT = 4  # A login node is shared.
@@ -57,7 +58,11 @@ class Workers:
         """Each task's position and result as it ends, and whether it ran elsewhere."""
         if tasks and (executor := self._open_executor()):
             yield from _collect(executor, tasks, _IN_FLIGHT_ON_EXECUTOR)
-        elif (count := self.count(tasks)) > 1:
+            return
+        if tasks and self.executor is not None:
+            message = "The executor is closed or broken, so this runs on this machine."
+            warnings.warn(message, TracekitWarning, stacklevel=1)
+        if (count := self.count(tasks)) > 1:
             import loky
 
             # loky starts workers without running __main__ again, so scripts need no guard.

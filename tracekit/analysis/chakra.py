@@ -23,6 +23,7 @@ _KEYS = (
     "group",
     "group_size",
 )
+_TOTALS = {"dur_ns": "total_ns", "gpu_dur_ns": "gpu_total_ns"}
 _SUMS = ["dur_ns", "gpu_dur_ns", "bytes"]
 
 
@@ -31,14 +32,14 @@ def chakra_breakdown(
 ) -> pd.DataFrame:
     """Nodes grouped by columns of `run.chakra_nodes`, summed over ranks, largest first.
 
-    `dur_ms` includes the ops inside an op, `gpu_dur_ms` does not, and both are NA without times.
+    `total_ms` includes the ops inside an op, `gpu_total_ms` does not; both are NA without times.
     Grouping by "collective" or "group" keeps only communication, and orders by `bytes`.
     """
     keys = group_keys(by, _KEYS, "chakra_breakdown")
     table = _summed(run._traces.table(node_sums, keys, ranks=ranks), keys)
     order = ["bytes"] if _about_communication(keys) else ["gpu_dur_ns", "dur_ns"]
     table = table.sort_values([*order, "count"], ascending=False, kind="stable")
-    return run._label(schema.in_ms(table), by=list(keys))
+    return run._label(schema.in_ms(table.rename(columns=_TOTALS)), by=list(keys))
 
 
 def chakra_chain(run: Run, *, ranks: Numbers = None) -> pd.DataFrame:

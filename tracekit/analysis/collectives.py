@@ -27,7 +27,7 @@ def collectives(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd
     """A row per call and rank. Rows with the same `call` are one collective.
 
     `transfer_ms` is the call's shortest duration among the ranks, and `wait_ms` the rest; both
-    are NA where no other rank's call was found. With `bound`, ranks are missing: the true
+    are NA where no other rank's call was found. With `partial`, ranks are missing: the true
     transfer may be shorter, and the waiting and bandwidth higher.
     """
     table = matched_calls(run)
@@ -55,7 +55,7 @@ def _match_all(run: Run) -> pd.DataFrame:
     together = table.groupby("call")
     seen = together["rank"].transform("size")
     members = table["members"].where(~table["collective"].isin(_POINT_TO_POINT), 2)
-    table["bound"] = ~(seen >= members).fillna(False).astype(bool)
+    table["partial"] = ~(seen >= members).fillna(False).astype(bool)
     table["transfer_ns"] = together["dur_ns"].transform("min").astype(float)
     table["wait_ns"] = table["dur_ns"] - table["transfer_ns"]
     # The last to arrive waits least.
@@ -65,7 +65,7 @@ def _match_all(run: Run) -> pd.DataFrame:
     seconds = table["transfer_ns"].fillna(table["dur_ns"])
     table["algbw_gb_per_s"] = table["bytes"].astype(float) / seconds.where(seconds > 0)
     table["busbw_gb_per_s"] = table["algbw_gb_per_s"] * _bus_factor(table)
-    return table.rename(columns={"comm_dtype": "dtype", "short_name": "name"})
+    return table.rename(columns={"comm_dtype": "dtype"})
 
 
 def _bus_factor(table: pd.DataFrame) -> np.ndarray:

@@ -13,6 +13,7 @@ import pandas as pd
 from tracekit import schema
 from tracekit.analysis import results
 from tracekit.analysis.exclusive import time_by
+from tracekit.analysis.gpu_time import BUCKET_NAMES
 from tracekit.analysis.kernels import group_keys
 from tracekit.analysis.op_models import work
 from tracekit.analysis.step_time import step_times
@@ -146,13 +147,13 @@ def compare_config(a: Run, b: Run) -> pd.DataFrame:
 
 
 def slowdown(a: Run, b: Run) -> float:
-    """b's step time over a's, in the worst phase; with no steps, that of whole traces."""
+    """b's step time over a's, in the worst phase; where neither has steps, of whole traces."""
     ratios = compare_steps(a, b)
     if len(ratios):
         return float(ratios["ratio"][ratios["metric"] == "step_ms"].max())
     pair = paired_scopes(a, b)
-    if pair is None or not pair[0].span_ms:
-        raise TracekitError("The runs have neither step times nor GPU work in common to compare.")
+    if pair is None or not pair[0].span_ms or len(a.steps) or len(b.steps):
+        raise TracekitError("The runs have no step time in common, so there is none to test.")
     return pair[1].span_ms / pair[0].span_ms
 
 
@@ -218,11 +219,7 @@ def _parts(run: Run, scope: Scope, keys: tuple[str, ...]) -> pd.Series:
             " ".join(filter(None, (_name(key, known) for key in keys))) or "(no shape)",
         )
         parts[part] = parts.get(part, 0.0) + row["ms"]
-    for name, column in (
-        ("exposed communication", "exposed_comm_ms"),
-        ("exposed memory", "exposed_memory_ms"),
-        ("idle", "idle_ms"),
-    ):
+    for column, name in list(BUCKET_NAMES.items())[1:]:
         parts[name, name] = scope.mean(column)
     return pd.Series(parts)
 

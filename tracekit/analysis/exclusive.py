@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import intervals, link, schema
-from tracekit.analysis.gpu_time import activities, window_pieces
+from tracekit.analysis.gpu_time import BUCKET_NAMES, activities, window_pieces
 from tracekit.traces import RankTrace
 
 TINY_NS = 5_000
@@ -26,9 +26,7 @@ def time_by(trace: RankTrace, keys: tuple[str, ...]) -> pd.DataFrame:
         events = events.assign(trouble=_trouble(events)) if "trouble" in keys else events
         bucket = (events["category"] == "communication") + 2 * (events["category"] == "memory")
         sets = (activity.compute, activity.exposed_comm, activity.exposed_memory)
-        names = schema.text(
-            bucket.to_numpy(), ["compute", "exposed communication", "exposed memory"]
-        )
+        names = schema.text(bucket.to_numpy(), list(BUCKET_NAMES.values()))
         pieces = window_pieces(
             trace,
             activity,

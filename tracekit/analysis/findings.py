@@ -51,7 +51,8 @@ def findings(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.Da
         case = _Case(run, scope)
         found = (finding for rule in _RULES for finding in rule(case))
         rows += [(f, 100 * f.cost_ms / (scope.span_ms or np.nan), scope.unit) for f in found]
-    rows += _spikes(run, 100 - sum(pct for _, pct, _ in rows if pct >= _LEAST_PCT))
+    if ranks is None and steps is None:  # Spikes are of the whole job.
+        rows += _spikes(run, 100 - sum(pct for _, pct, _ in rows if pct >= _LEAST_PCT))
     table = results.FINDINGS.from_rows(
         (f.code, f.title, f.cost_ms, pct, per, f.evidence, f.advice)
         for f, pct, per in rows
@@ -67,7 +68,9 @@ class _Case:
 
     def __init__(self, run: Run, scope: Scope) -> None:
         self.run, self.scope = run, scope
-        self.idle_in_doubt = any(problem.code == "unreliable_step" for problem in run._problems)
+        steps = run.steps
+        doubtful = steps[steps["complete"] & steps["note"].notna()][["rank", "step"]]
+        self.in_doubt = scope.windows.merge(doubtful)
 
     def _mean(self, table: pd.DataFrame, column: str) -> pd.DataFrame:
         return table.assign(ms=table[column] * table["weight"] / schema.NS_PER_MS)
@@ -75,7 +78,8 @@ class _Case:
     @cached_property
     def idle(self) -> pd.DataFrame:
         table = self._mean(self.scope.weigh(self.run._traces.table(idle_times)), "idle_ns")
-        return table[:0] if self.idle_in_doubt else table
+        keys = ["rank", "step"]
+        return table[~table.set_index(keys).index.isin(self.in_doubt.set_index(keys).index)]
 
     @cached_property
     def work(self) -> pd.DataFrame:
@@ -156,16 +160,17 @@ def _python_gc(case: _Case) -> Iterator[Finding]:
 
 def _straggler(case: _Case) -> Iterator[Finding]:
     advice = {
-        "late host": "Look at that rank's CPU affinity, data loading and logging.",
-        "slower kernels": "Check that GPU's clocks, power and temperature, or drain its node.",
-        "more work": "Balance the load: expert routing, sequence lengths or pipeline stages.",
+        "unknown": "Profile more steps: none of that rank's is complete.",
+        "late_host": "Look at that rank's CPU affinity, data loading and logging.",
+        "slower_kernels": "Check that GPU's clocks, power and temperature, or drain its node.",
+        "more_work": "Balance the load: expert routing, sequence lengths or pipeline stages.",
     }
     others = max(case.scope.windows["rank"].nunique() - 1, 1)
     for rank, cost in case.blame.straggler_ms.items():
         why = cause(case.run, rank, case.scope)
         yield Finding(
             "straggler",
-            f"Rank {rank} makes the others wait ({why})",
+            f"Rank {rank} makes the others wait ({why.replace('_', ' ')})",
             cost * case.comm_scale,
             f"Each other rank waits {ms(cost * (others + 1) / others)} on average for rank {rank} "
             "with no compute running, directly or through a rank that it held up.",
@@ -269,7 +274,7 @@ def _unreliable_trace(case: _Case) -> Iterator[Finding]:
         yield Finding(
             "unreliable_trace",
             "The trace is incomplete or misleading",
-            case.scope.mean("idle_ms") if case.idle_in_doubt else np.nan,
+            (case.in_doubt["idle_ms"] * case.in_doubt["weight"]).sum() or np.nan,
             " ".join(doubts.values()),
             "Record again as the evidence says before acting on close calls.",
         )

@@ -19,6 +19,7 @@ _DATA_LOADING = re.compile(
 _SYNC = re.compile(r"^(?:cuda|cu|hip)(?:\w*Synchronize|Memcpy(?:WithStream|DtoH)?(?:_v2)?$)")
 _QUEUED_GAP_NS = 30_000  # Kernels that are already queued follow each other within this.
 _LATENCY_NS = 5_000  # A launch needs about this long to reach the GPU.
+_HELD_UP_NS = 200_000
 _KEYS = {"rank": [], "step": ["step"], "op": ["op"]}
 
 
@@ -96,18 +97,23 @@ def _explained(trace: RankTrace, activity: Activity) -> pd.DataFrame:
     issued = np.maximum(call_end, call_start + _LATENCY_NS)
     late = ((launch >= 0) & (issued > gaps.start)) | ((following < 0) & (len(host) > 0))
 
+    # Work that still waits long after its launch was held up by something else from then on.
+    held_up = late & (launch >= 0) & (gaps.end - issued > _HELD_UP_NS)
+    turn = np.where(held_up, issued, np.where(late, gaps.end, gaps.start))
+    waiting = turn < gaps.end
+
     stream = np.r_[schema.ints(events["stream"]), -2]
     other_stream = (launch >= 0) & (preceding >= 0) & (stream[following] != stream[preceding])
     brief = (following >= 0) & (preceding >= 0) & (gaps.end - gaps.start <= _QUEUED_GAP_NS)
-    causes = np.select([other_stream, brief], [0, 1], 2)[~late]
+    causes = np.select([other_stream, brief], [0, 1], 2)[waiting]
     queued = {
-        "start_ns": gaps.start[~late],
-        "dur_ns": (gaps.end - gaps.start)[~late],
+        "start_ns": turn[waiting],
+        "dur_ns": (gaps.end - turn)[waiting],
         "cause": schema.text(causes, ["stream_wait", "kernel_gap", "unknown"]),
         **dict.fromkeys(("reason", "op"), schema.text(np.full(len(causes), -1), [])),
     }
     threads = np.r_[host["thread"].to_numpy(), _main_thread(host)][launch[late]]
-    host_late = _host_pieces(host, Spans(gaps.start[late], gaps.end[late]), threads)
+    host_late = _host_pieces(host, Spans(gaps.start[late], turn[late]), threads)
     return schema.concat([pd.DataFrame(queued), host_late])
 
 

@@ -1,6 +1,7 @@
 """Find the same call on two ranks, whose captures start apart and whose clocks differ.
 
-Only differences within one rank's clock are used, so shifting a clock changes nothing.
+Only differences within one rank's clock are used, so shifting a clock changes nothing. The
+exception is too few calls to have a rhythm, in no known group: there the clocks must agree.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from tracekit import intervals
 
 UNKNOWN = -1
 _TOGETHER_NS = 200_000  # Calls that are the same end within this of each other.
-_PROBE, _MOST_CANDIDATES = 24, 512
+_PROBE, _MOST_CANDIDATES = 24, 8192
 _CHUNK = 256  # The clock offset is measured again after this many calls, as clocks drift.
 _TIE_NS = 1000
+_ENOUGH_FOR_RHYTHM = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def match(reference: Calls, other: Calls, *, known_group: bool) -> np.ndarray:
     if len(paired):
         near = paired[:_PROBE]
         seed = int(near[0]), _median(reference.end[found[near]] - other.end[near])
+    elif not known_group and min(len(reference), len(other)) < _ENOUGH_FOR_RHYTHM:
+        seed = 0, 0
     elif (searched := _search(reference, other)) is not None:
         seed = searched
     else:

@@ -74,7 +74,7 @@ def with_mfu(
     assumed = "" if "precision" in config else " (assumed)"
     against = f"{gpu.name if gpu else ''} dense {precision}{assumed} peak of {peak:,g} TFLOP/s"
     reasons = {
-        "the GPU or its peak is unknown; give gpu=": np.full(len(table), np.isnan(peak)),
+        "the GPU or its peak is unknown; give tk.load a gpu=": np.full(len(table), np.isnan(peak)),
         "no usable TFLOP/s was logged, and the config does not give it": rate.isna(),
         f"logged TFLOP/s over the {against}": from_log,
         f"TFLOP/s from the config over the {against}": rate.notna(),

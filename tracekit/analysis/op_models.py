@@ -55,9 +55,8 @@ def _gemm(
 ) -> Work:
     """`more` is the bytes of a bias, whose addition is counted too."""
     out = batch * m * n
-    moved = (
-        (batch * m * k + (weights or batch) * k * n) * x.size(a) + out * max(x.size(a), 2) + more
-    )
+    size = 0.5 if x.kind(a) == "fp4" else x.size(a)
+    moved = (batch * m * k + (weights or batch) * k * n) * size + out * max(size, 2) + more
     return Work("gemm", 2 * out * k + out * bool(more), moved, x.kind(a), None, m, n, k)
 
 
@@ -94,6 +93,10 @@ def _attention(x: Inputs, heads_first: bool, causal_at: int, backward: bool) -> 
         s if heads_first else [s[0], s[2], s[1], s[3]] for s in (q, k)
     )
     causal = bool(x.scalar(causal_at)) and sq > 1
+    # The two FlashAttention ops have a sliding window among their later arguments.
+    later = [] if heads_first else x.scalars[causal_at + 1 : causal_at + 5]
+    if any(text.isdecimal() and 1 < int(text) < sk for text in later):
+        raise ValueError("a sliding window")
     if causal and sq != sk:
         raise ValueError("back ends align such a mask differently")
     flops = 2 * b * h * sq * sk * (d + v[3]) / (1 + causal)

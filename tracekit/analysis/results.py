@@ -56,8 +56,8 @@ COLLECTIVES = Table(
         "exposed_ms": ("float64", "with no compute running; calls that run together share it"),
         "algbw_gb_per_s": ("float64", "bytes over the transfer time, or else over the duration"),
         "busbw_gb_per_s": ("float64", "that, times nccl-tests' factor for the collective"),
-        "bound": ("bool", "ranks are missing, so waiting and bandwidth may be higher"),
-        "name": (TEXT, "the kernel's short name"),
+        "partial": ("bool", "ranks are missing, so waiting and bandwidth may be higher"),
+        "short_name": _GPU["short_name"],
     }
 )
 
@@ -67,7 +67,7 @@ STRAGGLERS = Table(
         "wait_ms": ("float64", "how long it waited"),
         "caused_wait_ms": ("float64", "how long others waited for it, summed over them"),
         "straggler": ("bool", "whether it is accused"),
-        "cause": (TEXT, "slower kernels, more work or late host"),
+        "cause": (TEXT, "slower_kernels, more_work, late_host or unknown"),
         "extra_compute_ms": ("float64", "its compute in a step, less the other ranks' median"),
         "extra_idle_ms": ("float64", "the same for idle time"),
         "matched_calls": ("int64", "its calls that were found on other ranks"),

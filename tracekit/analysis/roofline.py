@@ -88,6 +88,10 @@ def op_times(trace: RankTrace) -> tuple[pd.DataFrame, pd.DataFrame]:
     # Transformer Engine's ops also launch casts and norms, which are not the GEMM's time.
     own = own[~is_te | (own["category"] == "gemm")]
     own = own.assign(tf32=schema.matches(own["name"], _TF32), fp8=schema.matches(own["name"], _FP8))
+    # An op's kernels may run side by side on several streams; that time counts once.
+    end = own["start_ns"] + own["dur_ns"]
+    before = end.groupby(own["op_row"]).cummax().groupby(own["op_row"]).shift(fill_value=0)
+    own = own.assign(dur_ns=(end - before).clip(0, own["dur_ns"]))
     calls = own.groupby("op_row").agg(
         **{name: (name, "first") for name in _INPUTS},
         step=("step", "first"),
@@ -156,10 +160,10 @@ def _with_backward(calls: pd.DataFrame, trace: RankTrace) -> pd.DataFrame:
     }
     gradients = schema.as_text(schema.take(backward["shape"], behind))
     rows = np.array([*map(_leading_size, gradients.categories), 0])[gradients.codes]
-    # Two GEMMs, unless the weight's gradient is put off or not wanted.
-    return calls.assign(
-        **inputs, rows=rows, passes=np.where(going_back, calls["kernels"].clip(upper=2), 1)
-    )
+    # Twice the forward op's GEMMs, unless the weight's gradient is put off or not wanted.
+    forwards = calls["kernels"].reindex(np.r_[forward.index, -1][ahead]).fillna(1).to_numpy()
+    both = going_back & (calls["kernels"].to_numpy() > 1.5 * forwards)
+    return calls.assign(**inputs, rows=rows, passes=1 + both)
 
 
 def _leading_size(shapes: str) -> int:

@@ -7,7 +7,7 @@ from tracekit import schema
 from tracekit.analysis import results, waiting
 from tracekit.analysis.collectives import matched_calls
 from tracekit.analysis.kernels import sum_durations
-from tracekit.analysis.typical import Scope, scopes
+from tracekit.analysis.typical import Scope, scopes, whole_traces
 from tracekit.run import Run
 from tracekit.traces import Numbers
 
@@ -29,9 +29,9 @@ def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.
             "caused_wait_ms": calls.groupby("last")["wait_ns"].sum() / schema.NS_PER_MS,
             "matched_calls": counts["call"].count(),
             "unmatched_calls": counts["call"].size() - counts["call"].count(),
-            "bound": calls.dropna(subset="call").groupby("rank")["bound"].any(),
+            "partial": calls.dropna(subset="call").groupby("rank")["partial"].any(),
         }
-    ).reindex(sorted({rank for scope in typical for rank in scope.windows["rank"]}))
+    ).reindex(whole_traces(run).windows["rank"].unique())
     table[["matched_calls", "unmatched_calls"]] = table[
         ["matched_calls", "unmatched_calls"]
     ].fillna(0)
@@ -42,7 +42,7 @@ def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.
     notes = {
         "its file is cut short, so it is not judged": cut,
         "none of its calls was found on another rank": table["matched_calls"] == 0,
-        "its groups are unnamed or have untraced ranks, so waits are bounds": table["bound"].eq(
+        "its groups are unnamed or have untraced ranks, so waits are bounds": table["partial"].eq(
             True
         ),
     }
@@ -72,9 +72,12 @@ def _extra_time(scope: Scope) -> pd.DataFrame:
 
 def cause(run: Run, rank: int, scope: Scope) -> str:
     """A slow GPU slows most of its kernels. More work lengthens or adds a few."""
-    extra = _extra_time(scope).loc[rank]
+    everyone = next((s for s in scopes(run) if s.phase == scope.phase), None) or whole_traces(run)
+    extra = _extra_time(everyone).reindex([rank]).iloc[0]
+    if extra.isna().any():
+        return "unknown"
     if extra["extra_idle_ms"] > extra["extra_compute_ms"]:
-        return "late host"
+        return "late_host"
     per_rank = zip(run.ranks, run._traces.reduce(sum_durations, ("name",), None), strict=True)
     sums = schema.concat([table.assign(rank=number) for number, table in per_rank])
     sums = sums[~sums["category"].isin(["communication", "memory"])]
@@ -83,4 +86,4 @@ def cause(run: Run, rank: int, scope: Scope) -> str:
     )
     typical = means.median().unstack(0)
     ratio = (typical[True] / typical[False]).median() if typical.shape[1] == 2 else np.nan
-    return "slower kernels" if ratio >= _SLOWER else "more work"
+    return "slower_kernels" if ratio >= _SLOWER else "more_work"

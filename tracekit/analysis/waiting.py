@@ -93,7 +93,7 @@ def _with_exposure(run: Run) -> pd.DataFrame:
 
 def _excess(calls: pd.DataFrame, run: Run) -> pd.Series:
     """How much longer each large transfer took than it should have, where it is clearly slow."""
-    large = calls[(calls["bytes"] >= LARGE_BYTES).fillna(False) & ~calls["bound"]]
+    large = calls[(calls["bytes"] >= LARGE_BYTES).fillna(False) & ~calls["partial"]]
     large = large.assign(rate=large.groupby("call")["busbw_gb_per_s"].transform("max"))
     large = large.assign(scale=np.log2(large["bytes"].astype(float)).round())
     alike = ["collective", "role", "group_size", "scale"]
@@ -103,7 +103,13 @@ def _excess(calls: pd.DataFrame, run: Run) -> pd.Series:
     best = usual.groupby([large[key] for key in alike], observed=True, dropna=False).transform(
         "max"
     )
-    expected = best.where(usual * _SLOWER_THAN_SIBLING <= best)
+    # Pairs of stages, and groups of unknown purpose, may rightly use different networks.
+    siblings = (
+        large["role"].notna()
+        & (large["role"] != "PP")
+        & ~large["collective"].isin(["send", "recv"])
+    )
+    expected = best.where(siblings & (usual * _SLOWER_THAN_SIBLING <= best))
     gpu = run._gpu
     if gpu and gpu.link_gb_per_s and 0 < run._logged.config.get("world_size", 0) <= _ONE_NODE:
         links = hardware.link_rate(gpu, large["group_size"].astype(float))

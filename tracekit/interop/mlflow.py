@@ -45,10 +45,10 @@ def log_to_mlflow(
     warning and None, and leaves the local report. With `strict` it raises.
     """
     try:
-        runs = as_runs(run)
+        runs = as_runs([run])
         reports = write_report(runs, path, format)
         return upload(runs, reports, run_id=run_id, traces=traces, logs=logs, timeout_s=timeout_s)
-    except TracekitError as error:
+    except Exception as error:  # Whatever it is, it must not take a training job down.
         if strict:
             raise
         warnings.warn(printable(str(error)), TracekitWarning, stacklevel=2)
@@ -113,7 +113,7 @@ class _Upload:
         }
 
     def _key(self, run: Run, key: str) -> str:
-        return f"{run._worker or self.runs.index(run)}/{key}" if len(self.runs) > 1 else key
+        return f"{run._worker}/{key}" if len(self.runs) > 1 else key
 
     def send(self, mlflow: Any) -> None:
         try:

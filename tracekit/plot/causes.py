@@ -29,16 +29,16 @@ _IDLE = {
 }
 
 
-def heatmap(table: pd.DataFrame, column: str = "exposed_comm_ms") -> go.Figure:
+def heatmap(table: pd.DataFrame, metric: str = "exposed_comm_ms") -> go.Figure:
     """A column of `tk.gpu_time(run, by="step")`, by rank and step."""
     style.require(table, "gpu_time", "rank", "step")
-    if column not in table:
-        raise TracekitError(f"The table has no column {column!r}. Use: {', '.join(BUCKET_NAMES)}.")
-    name = BUCKET_NAMES.get(column, column)
+    if metric not in table:
+        raise TracekitError(f"The table has no column {metric!r}. Use: {', '.join(BUCKET_NAMES)}.")
+    name = BUCKET_NAMES.get(metric, metric)
     title = f"{name.capitalize()} by rank and step"
     if table.empty:
         return style.blank(table, title, "No profiled steps with GPU work.")
-    grid = table.groupby(["rank", "step"])[column].mean().unstack()
+    grid = table.groupby(["rank", "step"])[metric].mean().unstack()
     fig = style.figure(table, title, "step", "rank", height=min(style.rows_height(len(grid)), 620))
     fig.add_heatmap(
         z=grid.to_numpy(dtype="float32"),
@@ -49,7 +49,7 @@ def heatmap(table: pd.DataFrame, column: str = "exposed_comm_ms") -> go.Figure:
             "#ffffff",
             style.COLOURS.get(name, style.NEUTRAL) if name != "idle" else "#52606d",
         ],
-        colorbar={"title": {"text": "ms" if column.endswith("_ms") else ""}, "thickness": 14},
+        colorbar={"title": {"text": "ms" if metric.endswith("_ms") else ""}, "thickness": 14},
         texttemplate="%{z:,.3~r}" if grid.size <= 200 else None,
         hovertemplate="rank %{y}, step %{x}: %{z:,.4~r}<extra></extra>",
     )
@@ -64,7 +64,9 @@ def collectives(table: pd.DataFrame) -> go.Figure:
     if sized.empty:
         return style.blank(table, title, "No collective has a size." if len(table) else _NO_CALLS)
     note = (
-        "lower bounds: ranks are missing, so times include waiting" if sized["bound"].any() else ""
+        "lower bounds: ranks are missing, so times include waiting"
+        if sized["partial"].any()
+        else ""
     )
     fig = style.figure(table, title, "message size (bytes)", "bus bandwidth (GB/s)", note=note)
     for (kind, role), own in sized.groupby(["collective", "role"], observed=True, dropna=False):

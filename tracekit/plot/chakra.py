@@ -8,8 +8,8 @@ from tracekit.plot import style
 _NO_TRACE = "This needs a Chakra execution trace that has such nodes."
 # The first of these that a table has values for is drawn: column -> axis title, unit, scale.
 _MEASURES = {
-    "gpu_dur_ms": ("GPU time, summed over ranks (ms)", "ms", 1),
-    "dur_ms": ("duration, summed over ranks (ms)", "ms", 1),
+    "gpu_total_ms": ("GPU time, summed over ranks (ms)", "ms", 1),
+    "total_ms": ("duration, summed over ranks (ms)", "ms", 1),
     "count": ("nodes", "nodes", 1),
 }
 _VOLUME = {"bytes": ("volume, summed over ranks (MB)", "MB", 1e-6)}
@@ -17,7 +17,7 @@ _VOLUME = {"bytes": ("volume, summed over ranks (MB)", "MB", 1e-6)}
 
 def chakra_breakdown(table: pd.DataFrame, top: int = 15) -> go.Figure:
     """The first `top` rows: by volume for communication, else by time where known, else count."""
-    style.require(table, "chakra_breakdown", "count", "dur_ms", "bytes")
+    style.require(table, "chakra_breakdown", "count", "total_ms", "bytes")
     keys = list(table.columns[: table.columns.get_loc("count")])
     title = f"Nodes by {' and '.join(keys)}"
     if table.empty:

@@ -32,7 +32,7 @@ def report(
 def as_runs(run: Run | Sequence[Run]) -> list[Run]:
     runs: list[Any] = list(run) if isinstance(run, list | tuple) else [run]
     if not runs or not all(isinstance(one, Run) for one in runs):
-        raise TracekitError("Give what tk.load returns, or a list of them.")
+        raise TracekitError("Give a run, as tk.load returns it.")
     return runs
 
 
