@@ -1,9 +1,7 @@
 """Run jobs as whole processes and measure their time and peak memory."""
 
-import os
 import subprocess
 import sys
-import time
 import venv
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +27,14 @@ trace.get_comm_comp_overlap(visualize=False)
 trace.get_gpu_kernel_breakdown(visualize=False)
 """
 
+# A child's peak memory starts at its parent's, so jobs are started by a small process.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -47,14 +53,12 @@ def measure(
     """The median of `repeats` runs of a Python program, start-up and imports included."""
     results = []
     for _ in range(repeats):
-        began = time.perf_counter()
-        job = subprocess.Popen([python, "-c", code, *map(str, args)], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(job.pid, 0)
-        job.returncode = os.waitstatus_to_exitcode(status)
-        if job.returncode:
+        command = [sys.executable, "-S", "-c", _LAUNCHER, python, "-c", code, *map(str, args)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        if done.returncode:
             sys.exit(f"This job failed:\n{code}")
-        unit = 1 if sys.platform == "darwin" else 1024
-        results.append(Result(time.perf_counter() - began, usage.ru_maxrss * unit / 1e6))
+        seconds, peak = map(float, done.stdout.split())
+        results.append(Result(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6))
     return sorted(results, key=lambda result: result.seconds)[len(results) // 2]
 
 

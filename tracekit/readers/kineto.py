@@ -32,6 +32,7 @@ def read_stream(stream: Stream, options: Options) -> Capture:
     columns = EventColumns(python_frames=options.python_frames)
     for events, text in records:
         columns.add(events, text)
+        events.clear()  # Freed while still in the processor's cache, for the next batch to reuse.
     info = _info(records.outside)
     records.report(info, "events")
     base_ns = _whole(member(records.outside, "baseTimeNanoseconds")) or 0

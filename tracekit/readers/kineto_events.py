@@ -127,6 +127,7 @@ class EventColumns:
         self.calls: dict[Call, int] = defaultdict(count().__next__)
         self.foreign = 0
         self._columns: dict[tuple[str, str], bytearray] = defaultdict(bytearray)
+        self._exact: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
         self._python_frames = python_frames
         self._begun: dict[tuple[Any, Any], list[dict[str, Any]]] = defaultdict(list)
 
@@ -135,9 +136,15 @@ class EventColumns:
         return sum(map(len, self._begun.values()))
 
     def pop(self, role: str, name: str) -> np.ndarray:
-        """One whole column, which is then forgotten to save memory."""
-        dtype = np.int32 if name in ("key", "inputs", "call") else np.int64
-        return np.frombuffer(self._columns.pop((role, name), b""), dtype=dtype)
+        """One whole column, which is then forgotten to save memory. Times are in nanoseconds."""
+        data = self._columns.pop((role, name), b"")
+        if name not in ("start", "dur"):
+            narrow = name in ("key", "inputs", "call")
+            return np.frombuffer(data, dtype=np.int32 if narrow else np.int64)
+        nanos = _nanoseconds(np.frombuffer(data))
+        for at, exact in self._exact.pop(role, []) if name == "start" else []:
+            nanos[at : at + len(exact)] = exact
+        return nanos
 
     def add(self, events: list[Event], text: bytes) -> None:
         """Take a batch, with the JSON text that it was decoded from."""
@@ -167,16 +174,32 @@ class EventColumns:
         role, keys = "gpu" if kind is None else _ROLE_OF_KIND.get(kind, "frame"), self.keys
         columns = {
             "key": _codes([keys[category, e.name, e.pid, e.tid] for e in events]),
-            "start": _starts(events, batch, text).tobytes(),
-            "dur": _nanoseconds(_floats([e.dur for e in events])).tobytes(),
+            "dur": _floats([e.dur for e in events]),
         }
+        self._collect_starts(role, events, batch, text)
         if role != "frame":
             columns |= self._args(role, [e.args or _NO_ARGS for e in events])
         for name, values in columns.items():
             self._columns[role, name] += values
 
+    def _collect_starts(
+        self, role: str, events: list[Event], batch: list[Event], text: bytes
+    ) -> None:
+        """Doubles will do, but for fractions of epoch microseconds, which come from the text."""
+        stamps, column = [e.ts for e in events], self._columns[role, "start"]
+        packed = _floats(stamps)
+        micros = np.frombuffer(packed)
+        if np.fmax.reduce(micros) >= _EXACT_US and float in set(map(type, stamps)):
+            nanos = _nanoseconds(micros)
+            written = dict(zip(map(id, batch), _decode_stamps(text), strict=True))
+            for i in np.flatnonzero(nanos != UNKNOWN).tolist():
+                digits = bytes(written[id(events[i])].ts).strip(b'"').decode()
+                nanos[i] = round(Decimal(digits) * 1000)
+            self._exact[role].append((len(column) // 8, nanos))
+        column += packed
+
     def _collect_memory(self, events: list[Event], batch: list[Event], text: bytes) -> None:
-        self._columns["memory", "start"] += _starts(events, batch, text).tobytes()
+        self._collect_starts("memory", events, batch, text)
         for name in ("allocated", "reserved", "device_id"):
             self._columns["memory", name] += _ids(
                 [getattr(e.args or _NO_ARGS, name) for e in events]
@@ -229,16 +252,6 @@ class EventColumns:
             self.add(_decode_events(joined), joined)
 
 
-def _starts(events: list[Event], batch: list[Event], text: bytes) -> np.ndarray:
-    stamps = [e.ts for e in events]
-    nanos = _nanoseconds(_floats(stamps))
-    if nanos.max() >= _EXACT_US * 1000 and float in set(map(type, stamps)):
-        written = dict(zip(map(id, batch), _decode_stamps(text), strict=True))
-        for i in np.flatnonzero(nanos != UNKNOWN).tolist():
-            nanos[i] = round(Decimal(bytes(written[id(events[i])].ts).strip(b'"').decode()) * 1000)
-    return nanos
-
-
 def _codes(values: list[int]) -> bytes:
     return struct.pack(f"{len(values)}i", *values)
 
@@ -250,11 +263,11 @@ def _ids(values: list[Any]) -> bytes:
         return struct.pack(f"{len(values)}q", *map(as_id, values))
 
 
-def _floats(values: list[Any]) -> np.ndarray:
+def _floats(values: list[Any]) -> bytes:
     try:
-        return np.frombuffer(struct.pack(f"{len(values)}d", *values))
+        return struct.pack(f"{len(values)}d", *values)
     except struct.error:
-        return np.array([v if v is not None and abs(v) < 1e300 else np.nan for v in values], float)
+        return _floats([v if v is not None and abs(v) < 1e300 else np.nan for v in values])
 
 
 def _nanoseconds(micros: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ import gc
 import re
 import struct
 import tempfile
+import warnings
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -62,38 +63,29 @@ def _parse(path: Path, first: list[bytes], info: Info) -> pd.DataFrame:
     from google.protobuf.message import DecodeError
     from tbparse import SummaryReader
     from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.util.tensor_util import make_ndarray
 
     collecting = gc.isenabled()
     gc.disable()  # Millions of small objects, none in a cycle.
     try:
-        reader: Any = SummaryReader(str(path))
-        rows = {
-            tag: [(event.step, event.value, event.wall_time) for event in events]
-            for tag, events in reader.get_raw_events("scalars").items()
-        }
-        texts = {}
-        for tag, events in reader.get_raw_events("tensors").items():
-            for event in events:
-                if all(dim.size == 1 for dim in event.tensor_proto.tensor_shape.dim):
-                    value = make_ndarray(event.tensor_proto).item()
-                    if isinstance(value, bytes):
-                        texts[tag.removesuffix("/text_summary")] = value.decode(errors="replace")
-                    else:
-                        rows.setdefault(tag, []).append((event.step, float(value), event.wall_time))
-        config.absorb(texts, info)
+        with warnings.catch_warnings(action="ignore"):  # tbparse's own use of pandas.
+            kinds = {"scalars", "tensors", "text"}
+            reader = SummaryReader(str(path), extra_columns={"wall_time"}, event_types=kinds)
+            plain, tensors, texts = reader.scalars, reader.tensors, reader.text
+        if len(tensors):  # TF2 writes scalars as tensors.
+            values = [np.asarray(value) for value in tensors["value"]]
+            numbers = np.array([v.size == 1 and v.dtype.kind in "fiub" for v in values])
+            tensors = tensors[numbers].assign(value=[v.item() for v in compress(values, numbers)])
+        config.absorb({row.tag: row.value for row in texts.itertuples()}, info)
         for event in (Event.FromString(record[_HEADER.size : -_FOOTER.size]) for record in first):
             if event.session_log.status == event.session_log.START:
                 info.replaces_from = event.step
-    except (DecodeError, ValueError, TypeError, KeyError, AssertionError) as error:
+    except (DecodeError, ValueError, TypeError, LookupError, AssertionError, MemoryError) as error:
         raise TracekitError(f"tbparse cannot read its records ({type(error).__name__}).") from None
     finally:
         if collecting:
             gc.enable()
-    values = np.array([row for own in rows.values() for row in own], dtype="i8,f8,f8")
-    tags = np.repeat(np.arange(len(rows)), [len(own) for own in rows.values()])
-    columns = {"step": values["f0"], "value": values["f1"], "wall_time": values["f2"]}
-    return TABLES["scalars"].build({"tag": schema.text(tags, list(rows)), **columns})
+    found = [TABLES["scalars"].build(frame) for frame in (plain, tensors) if len(frame)]
+    return schema.concat(found or [TABLES["scalars"].empty()])
 
 
 class _Frames:
