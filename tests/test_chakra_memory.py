@@ -274,3 +274,14 @@ def test_the_usual_cloudai_leftovers(tmp_path):
     assert (run.ranks, codes(run)["missing_ranks"]) == ([0], 7)
     page = tk.report(run, tmp_path / "r.html").read_text(encoding="utf-8")
     assert all(text in page for text in ("No trace of rank 1-7", "b/m.py:9", "86 logged steps"))
+
+
+@pytest.mark.parametrize("form", [str, float])
+def test_numbers_may_be_written_otherwise(tmp_path, form):
+    other = json.dumps(json.loads(execution_trace(), parse_int=form))
+    runs = [
+        tk.load(build.text_file(tmp_path / f"{name}.json", text))
+        for name, text in [("a", execution_trace()), ("b", other)]
+    ]
+    assert runs[0].chakra_nodes.equals(runs[1].chakra_nodes)
+    assert runs[0].chakra_edges.equals(runs[1].chakra_edges)

@@ -59,6 +59,7 @@ LAYOUTS = {
     "MEMBERS.JSON.GZ": gzip.compress(TEXT[:99].encode()) + gzip.compress(TEXT[99:].encode()),
     "no-extension": TEXT.encode(),
     "strings.json": with_events(lambda events: list(map(as_strings, events))),
+    "string-sizes.json": TEXT.replace("[8, 4]", '["8", 4.0]').encode(),
     "pairs.json": with_events(as_pairs),
     "reversed.json": with_events(lambda events: events[::-1]),
 }

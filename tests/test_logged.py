@@ -148,6 +148,7 @@ def test_a_damaged_event_file_gives_every_sound_record(tmp_path, damage, code, s
 def test_logs_with_prefixes_colours_and_doubled_lines(tmp_path):
     log = megatron_log({1: "90.0", 2: "\x1b[1m80.5/85.2\x1b[0m"}, "\x1b[32mnode7: [default3]:")
     doubled = "".join(line * 2 for line in log.splitlines(keepends=True))
+    doubled = doubled.replace("elapsed time", "elapsed\N{NO-BREAK SPACE}time", 2)
     run = tk.load(text_file(tmp_path / "anything", doubled))
     assert tk.step_times(run)["step_ms"].tolist() == pytest.approx([90, 80.5])
     assert "restarted" not in codes(run)

@@ -1,5 +1,6 @@
 """What every reader gives back."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,3 +81,22 @@ class Options:
     step_pattern: str | None = None
     python_frames: bool = True
     clip_durations: bool = False
+
+
+def number(value: Any) -> int | None:
+    """A count or an id that fits the tables, though written as 8.0 or "8"."""
+    if type(value) is not int:
+        digits = (
+            re.fullmatch(r"([0-9]{1,19})(?:\.0*)?", str(value))
+            if isinstance(value, str | float)
+            else None
+        )
+        value = int(digits[1]) if digits else -1
+    return value if 0 <= value < 1 << 62 else None
+
+
+def sizes(shapes: Any) -> Any:
+    """Nested shapes with each size as an integer."""
+    if isinstance(shapes, list):
+        return [sizes(inner) for inner in shapes]
+    return shapes if (size := number(shapes)) is None else size

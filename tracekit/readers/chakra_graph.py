@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from tracekit.errors import TracekitError
-from tracekit.readers.base import TABLES, Info
+from tracekit.readers.base import TABLES, Info, sizes
 
 _RANK_AT_END = re.compile(r"(?:_(\d{1,6})\.json|\.(\d{1,6})\.et)(?:\.gz)?$", re.IGNORECASE)
 _TENSOR_TYPE = re.compile(r"Tensor\((.*)\)")
@@ -19,19 +19,12 @@ def rank_hint(path: Path) -> int | None:
     return int(found[1] or found[2]) if found else None
 
 
-def number(value: Any) -> int | None:
-    """A count or an id that fits the tables."""
-    if isinstance(value, str) and re.fullmatch("[0-9]{1,18}", value):
-        return int(value)
-    return value if type(value) is int and 0 <= value < 1 << 62 else None
-
-
 def inputs(shapes: Any, types: Any) -> dict[str, str | None]:
     """Shapes and types, spelt as Kineto spells them."""
     if not shapes or not isinstance(types, list):
         return {}
     names = [found[1] if (found := _TENSOR_TYPE.fullmatch(str(t))) else str(t) for t in types]
-    return {"shape": json.dumps(shapes), "dtypes": json.dumps(names)}
+    return {"shape": json.dumps(sizes(shapes)), "dtypes": json.dumps(names)}
 
 
 class Graph:

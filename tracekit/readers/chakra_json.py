@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from tracekit.hardware import element_bytes
 from tracekit.readers import chakra_graph
-from tracekit.readers.base import Capture, Info, Options
-from tracekit.readers.chakra_graph import Graph, number
+from tracekit.readers.base import Capture, Info, Options, number
+from tracekit.readers.chakra_graph import Graph
 from tracekit.readers.json_records import Records
 from tracekit.readers.json_repair import member
 from tracekit.readers.kineto import process_group
@@ -108,9 +108,10 @@ def _tensors(values: list[Any]) -> Iterator[list[Any]]:
     pending = [values]
     while pending:
         value = pending.pop()
-        if len(value) == 6 and type(value[5]) is str and all(type(v) is int for v in value[:5]):
-            if value[1]:  # An undefined tensor has no storage.
-                yield value
+        head = list(map(number, value[:5])) if len(value) == 6 else [None]
+        if None not in head and type(value[5]) is str:
+            if head[1]:  # An undefined tensor has no storage.
+                yield head
         else:
             pending += [item for item in value if type(item) is list]
 

@@ -8,8 +8,8 @@ from typing import Any
 from tracekit import limits
 from tracekit.errors import missing_extra
 from tracekit.readers import chakra_graph
-from tracekit.readers.base import Capture, Info, Options
-from tracekit.readers.chakra_graph import Graph, number
+from tracekit.readers.base import Capture, Info, Options, number
+from tracekit.readers.chakra_graph import Graph
 from tracekit.readers.stream import Stream
 
 # The metadata's length, then its version or its `schema` attribute.

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.hardware import Device
-from tracekit.readers.base import Capture, Group, Info, Options
+from tracekit.readers.base import Capture, Group, Info, Options, number
 from tracekit.readers.json_records import Records
 from tracekit.readers.json_repair import member
 from tracekit.readers.kineto_events import Event, EventColumns
@@ -35,7 +35,7 @@ def read_stream(stream: Stream, options: Options) -> Capture:
         events.clear()  # Freed while still in the processor's cache, for the next batch to reuse.
     info = _info(records.outside)
     records.report(info, "events")
-    base_ns = _whole(member(records.outside, "baseTimeNanoseconds")) or 0
+    base_ns = number(member(records.outside, "baseTimeNanoseconds")) or 0
     tables = build_tables(columns, base_ns, info)
     if not len(tables["gpu"]) + len(tables["host"]):
         cause = "is cut short before its first" if info.truncated else "holds no PyTorch or GPU"
@@ -47,15 +47,15 @@ def _info(text: str) -> Info:
     info = Info(simulated=member(text, "simulated") is True)
     distributed = member(text, "distributedInfo")
     if isinstance(distributed, dict):
-        info.rank = _whole(distributed.get("rank"))
-        info.world_size = _whole(distributed.get("world_size"))
+        info.rank = number(distributed.get("rank"))
+        info.world_size = number(distributed.get("world_size"))
         for group in _objects(distributed.get("pg_config")):
             info.groups[str(group.get("pg_name"))] = process_group(group, info.world_size)
     devices = (
         Device(
             name=str(device.get("name") or ""),
-            memory_bytes=_whole(device.get("totalGlobalMem")),
-            processors=_whole(device.get("numSms")),
+            memory_bytes=number(device.get("totalGlobalMem")),
+            processors=number(device.get("numSms")),
             capability=f"{device.get('computeMajor')}.{device.get('computeMinor')}",
         )
         for device in _objects(member(text, "deviceProperties"))
@@ -67,7 +67,7 @@ def _info(text: str) -> Info:
 def process_group(config: dict[str, Any], world_size: int | None) -> Group:
     """One entry of PyTorch's `pg_config`."""
     listed = config.get("ranks")
-    numbers = map(_whole, listed if isinstance(listed, list | dict) else [])
+    numbers = map(number, listed if isinstance(listed, list | dict) else [])
     ranks = tuple(rank for rank in numbers if rank is not None)
     if listed == [] and world_size and world_size < 1 << 20:  # How the whole world is written.
         ranks = tuple(range(world_size))
@@ -77,9 +77,3 @@ def process_group(config: dict[str, Any], world_size: int | None) -> Group:
 
 def _objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def _whole(value: Any) -> int | None:
-    """A count or an id, written as a number or a string."""
-    digits = re.fullmatch(r"([0-9]{1,19})(?:\.0*)?", str(value))
-    return int(digits[1]) if digits and int(digits[1]) < 1 << 62 else None

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tracekit import intervals, schema
 from tracekit.hardware import element_bytes
-from tracekit.readers.base import TABLES, Group, Info
+from tracekit.readers.base import TABLES, Group, Info, sizes
 from tracekit.readers.kineto_events import (
     GPU_KINDS,
     HOST_KINDS,
@@ -103,7 +103,7 @@ class _Builder:
                 "start_ns": rows.start + self._base_ns,
                 "dur_ns": rows.dur,
                 **{
-                    name: schema.text(inputs, [_compact(text[i]) for text in texts])
+                    name: schema.text(inputs, [_compact(text[i], name) for text in texts])
                     for i, name in enumerate(("shape", "dtypes", "scalars"))
                 },
                 "correlation": correlation,
@@ -201,10 +201,11 @@ def _rank_list(call: Call) -> tuple[int, ...] | None:
     return ranks if len(ranks) == as_id(call.group_size) else None
 
 
-def _compact(text: bytes) -> str | None:
+def _compact(text: bytes, column: str) -> str | None:
     """A JSON value spelt one way, whatever the file's layout."""
     try:
         value = json.loads(text.decode(errors="replace"))
+        value = sizes(value) if column == "shape" else value
     except (ValueError, RecursionError):
         return None
     return None if value in (None, [], "") else json.dumps(value)

@@ -129,6 +129,7 @@ class _Log:
         self._rate: float | None = None
 
     def take(self, line: str) -> None:
+        line = line if line.isascii() else line.translate(_SPACES)
         if self._yaml_prefix is not None:
             self._take_yaml(line.rstrip(), self._yaml_prefix)
         elif any(clue in line for clue in _CLUES) and len(line) < 20_000:
