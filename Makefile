@@ -32,5 +32,5 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 # The extra of that name: test, lint or lab. EXTRAS replaces it.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[$(or $(EXTRAS),$*)]"
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[$(or $(EXTRAS),$*)]"
 	touch $@
