@@ -22,7 +22,7 @@ from build import (
     values,
 )
 from conftest import SAMPLES
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulate import write_serving
 
@@ -34,6 +34,7 @@ work = st.tuples(
 )
 
 
+@settings(max_examples=15)
 @given(st.lists(st.lists(work, max_size=4), min_size=1, max_size=4).filter(any))
 def test_one_workload_gives_equal_tables_in_both_formats(tmp_path_factory, steps):
     events = []

@@ -218,7 +218,8 @@ def busy_script(tmp_path):
     script = build.text_file(
         tmp_path / "script.py",
         f"""
-import os, pathlib, time, tracekit as tk
+import os, pathlib, signal, time, tracekit as tk
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 tk.reading._HELD_WITH_A_CACHE = 0
 def slow(trace):
     pathlib.Path({str(tmp_path)!r}, f"{{os.getpid()}}.pid").touch()
