@@ -85,12 +85,13 @@ def _with_channels(
     """A channel is the calls that can be each other: a group's, or one direction of a pair's."""
     table = calls.table
     # A call with no args is of the one group that uses its stream, if there is only one.
-    named = table["group"].astype(object)
-    on_stream = named.groupby([table["device"], table["stream"]])
-    group = (
-        named.fillna(on_stream.transform("first").where(on_stream.transform("nunique") == 1))
-        if len(table)
-        else named
+    codes = table["group"].cat.codes.where(table["group"].notna()).astype(float)
+    on_stream = codes.groupby([table["device"], table["stream"]], dropna=False)
+    only = on_stream.transform("max").where(
+        on_stream.transform("min") == on_stream.transform("max")
+    )
+    group = schema.text(
+        codes.fillna(only).fillna(-1).astype(int), table["group"].cat.categories.tolist()
     )
     facts = pd.DataFrame({"group": group, "kind": table["collective"], "peer": table["peer"]})
     channel, members = np.full(len(table), -1), np.zeros(len(table), dtype=np.int64)

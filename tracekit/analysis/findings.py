@@ -102,7 +102,8 @@ class _Case:
 
 def _largest(table: pd.DataFrame, keys: list[str], most: int = 3) -> str:
     """The largest sums of `ms` by some keys, as a list in a sentence."""
-    sums = table.groupby(keys, observed=True, dropna=False)["ms"].sum().nlargest(most).reset_index()
+    sums = table.groupby(keys, observed=True, dropna=False)["ms"].sum().reset_index()
+    sums = sums.nlargest(most, "ms")
     return ", ".join(
         f"{clip(' '.join(str(v) for v in row[:-1] if pd.notna(v)) or 'unnamed', 50)} {ms(row[-1])}"
         for row in sums[sums["ms"] >= 0.05 * sums["ms"].max()].itertuples(index=False)

@@ -136,7 +136,9 @@ def idle_causes(table: pd.DataFrame) -> go.Figure:
     style.require(table, "idle_causes", "rank", "cause", "reason", "idle_ms")
     if table.empty:
         return style.blank(table, "Idle time by cause", "No idle time was recorded.")
-    key = table["reason"].astype(object).fillna(table["cause"].astype(object))
+    key = np.where(
+        table["reason"].isna(), table["cause"].astype(object), table["reason"].astype(object)
+    )
     sums = table.groupby(["rank", key])["idle_ms"].sum().unstack(fill_value=0)
     parts = {name: (sums[code], colour) for code, (name, colour) in _IDLE.items() if code in sums}
     return style.by_rank(
