@@ -35,6 +35,7 @@ def execute(paths, folder):
     return notebook, sum(FIGURE in output.get("data", {}) for output in outputs)
 
 
+@pytest.mark.once
 def test_as_stored_they_have_no_outputs_and_run_on_the_samples():
     paths = [ROOT / "notebooks" / f"{name}.ipynb" for name in NAMES]
     for path in paths:
