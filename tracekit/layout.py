@@ -3,13 +3,13 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from tracekit.discover import Source
-from tracekit.problems import Problem
+from tracekit.problems import Problem, without_copies
 from tracekit.readers import FORMATS
 from tracekit.text import some
 
@@ -58,20 +58,14 @@ def find_jobs(root: Path, sources: list[Source]) -> list[Job]:
     jobs = _merge(root, homes, anchors)
     for job in jobs:
         job.problems += [p for p in older if Path(p.file or "").is_relative_to(job.path)]
-        job.sources = without_copies(job.sources, job.problems)
+        job.sources = distinct(job.sources, job.problems)
     jobs = [part for job in jobs for part in _split(job)]
     # A config alone is a run only when it is all that there is.
     return [job for job in jobs if _kinds(job.sources) != {"config"}] or jobs
 
 
-def without_copies(sources: list[Source], problems: list[Problem]) -> list[Source]:
-    first: dict[Hashable, Source] = {}
-    for source in sources:
-        original = first.setdefault(source.content, source)
-        if original is not source:
-            message = f"A copy of {original.path}; counted once."
-            problems.append(Problem("duplicate_file", message, file=str(source.path)))
-    return list(first.values())
+def distinct(sources: list[Source], problems: list[Problem]) -> list[Source]:
+    return without_copies(sources, lambda s: s.content, lambda s: s.path, problems)
 
 
 def by_worker(job: Job) -> list[Job]:

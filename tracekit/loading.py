@@ -14,7 +14,7 @@ from tracekit.classify import load_rules
 from tracekit.classify.custom import RuleSource
 from tracekit.discover import Found, PathLike, discover, expand
 from tracekit.errors import SeveralWorkersError, TracekitError, TracekitWarning
-from tracekit.layout import Job, by_worker, find_jobs, without_copies
+from tracekit.layout import Job, by_worker, distinct, find_jobs
 from tracekit.parts import Part
 from tracekit.problems import Problem, digest
 from tracekit.ranks import assign_ranks, spell
@@ -145,7 +145,7 @@ def _one_job(roots: list[Path], found: Found, worker: str | None) -> Job:
             )
         whole.sources += dict.fromkeys(source for job in jobs for source in job.sources)
         whole.problems += jobs[0].problems
-    whole.sources = without_copies(whole.sources, whole.problems)
+    whole.sources = distinct(whole.sources, whole.problems)
     workers = by_worker(whole)
     matching = [job for job in workers if worker is None or _is_worker(job, str(worker))]
     if len(matching) == 1:

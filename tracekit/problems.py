@@ -1,9 +1,9 @@
 """Whatever was repaired, dropped, guessed or missing, as data. Each code is declared here once."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import pandas as pd
@@ -58,6 +58,7 @@ SEVERITY = {
     "skipped_file": "info",
 }
 _WORST_FIRST = ("error", "warning", "info")
+T = TypeVar("T")
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -79,6 +80,21 @@ class Digest(NamedTuple):
     severity: str
     code: str
     sentence: str
+
+
+def without_copies(
+    files: Iterable[T],
+    content: Callable[[T], Hashable],
+    path: Callable[[T], PurePath],
+    problems: list[Problem],
+) -> list[T]:
+    """The first of the files with each content. The others become problems."""
+    first: dict[Hashable, T] = {}
+    for file in files:
+        if (original := first.setdefault(content(file), file)) is not file:
+            message = f"A copy of {path(original)}; counted once."
+            problems.append(Problem("duplicate_file", message, file=str(path(file))))
+    return list(first.values())
 
 
 def problem_table(problems: Iterable[Problem]) -> pd.DataFrame:

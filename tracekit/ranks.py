@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain, count, pairwise
 
 from tracekit.errors import TracekitError
 from tracekit.parts import Part
-from tracekit.problems import Problem
+from tracekit.problems import Problem, without_copies
 
 EPOCH_NS = 10**18  # An earlier time is relative to a base that the file did not give.
 _APART_NS = 30 * 10**9  # Far more than the clocks of two nodes differ.
@@ -71,7 +71,8 @@ def _beside(
 
 def _timelines(parts: list[Part], problems: list[Problem], chosen: bool) -> dict[int, list[Part]]:
     by_rank: dict[int | None, list[Part]] = defaultdict(list)
-    parts = sorted(_without_copies(parts, problems), key=lambda part: part.span[0])
+    parts = without_copies(parts, _content, lambda part: part.source.path, problems)
+    parts.sort(key=lambda part: part.span[0])
     for part, rank in zip(parts, _stated_ranks(parts, problems), strict=True):
         by_rank[rank].append(part)
     nameless = by_rank.pop(None, [])
@@ -114,15 +115,9 @@ def _guessed(part: Part, rank: int, alone: bool) -> Problem:
     return Problem("rank_assumed" if alone else "rank_guessed", message, file=str(part.source.path))
 
 
-def _without_copies(parts: list[Part], problems: list[Problem]) -> list[Part]:
-    first: dict[object, Part] = {}
-    for part in parts:
-        info = part.info
-        key = (part.span, info.pid, info.rank, part.source.named_rank, *info.rows.items())
-        if (original := first.setdefault(key, part)) is not part:
-            message = f"A copy of {original.source.path}; counted once."
-            problems.append(Problem("duplicate_file", message, file=str(part.source.path)))
-    return list(first.values())
+def _content(part: Part) -> Hashable:
+    info = part.info
+    return part.span, info.pid, info.rank, part.source.named_rank, *info.rows.items()
 
 
 def _stated_ranks(parts: list[Part], problems: list[Problem]) -> list[int | None]:

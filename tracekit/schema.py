@@ -5,6 +5,7 @@ Times are int64 nanoseconds, text is categorical and unknown is NA.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,52 @@ import pandas as pd
 
 TEXT = "category"
 NS_PER_MS = 1e6
+_FEW_LABELS = 64
 
 
 def text(codes: Any, labels: Sequence[str | None]) -> pd.Categorical:
     """`labels[codes]` as a categorical with sorted, used categories. None and code -1 are NA."""
     codes = np.asarray(codes)
-    used = np.zeros(len(labels) + 1, dtype=bool)
-    used[codes] = True
-    kept = [label if keep else None for label, keep in zip(labels, used.tolist(), strict=False)]
+    used = _used(codes, len(labels)).tolist()
+    kept = [label if keep else None for label, keep in zip(labels, used, strict=True)]
     categories = sorted({label for label in kept if label is not None})
     position: dict[str | None, int] = {label: i for i, label in enumerate(categories)}
-    recode = np.array([*(position.get(label, -1) for label in kept), -1], dtype=np.int32)
-    dtype = pd.CategoricalDtype(pd.Index(categories, dtype=str))
-    return pd.Categorical.from_codes(recode[codes], dtype=dtype, validate=False)
+    narrowest = np.min_scalar_type(-len(categories) - 2)
+    recode = np.array([*(position.get(label, -1) for label in kept), -1], dtype=narrowest)
+    make = _text_dtype if len(categories) > _FEW_LABELS else _common_text_dtype
+    return pd.Categorical.from_codes(recode.take(codes), dtype=make(*categories), validate=False)
+
+
+def _used(codes: np.ndarray, labels: int) -> np.ndarray:
+    used = np.zeros(labels + 1, dtype=bool)
+    used[codes if labels else []] = True
+    return used[:-1]
+
+
+def _text_dtype(*categories: str) -> pd.CategoricalDtype:
+    return pd.CategoricalDtype(pd.Index(categories, dtype=str))
+
+
+# Checking a new dtype costs more than filling a small column.
+_common_text_dtype = lru_cache(maxsize=512)(_text_dtype)
 
 
 def as_text(values: Any) -> pd.Categorical:
     """Any column of strings in the one form that `text` gives."""
     if not isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
-        values = np.asarray(values, dtype=object)
-    values = pd.Categorical(values)
-    return text(values.codes, [str(label) for label in values.categories.tolist()])
+        codes, labels = pd.factorize(np.asarray(values, dtype=object))
+        return text(codes, [str(label) for label in labels])
+    values = getattr(values, "array", values)
+    labels = values.categories
+    if (
+        labels.dtype == _common_text_dtype().categories.dtype
+        and not values.ordered
+        and labels.inferred_type == "string"
+        and labels.is_monotonic_increasing
+        and _used(values.codes, len(labels)).all()
+    ):
+        return values.copy()
+    return text(values.codes, [str(label) for label in labels.tolist()])
 
 
 def integers(values: Any, known: Any) -> pd.arrays.IntegerArray:
@@ -60,8 +86,11 @@ def fill(column: pd.Series, other: Any) -> Any:
 
 def matches(column: pd.Series, pattern: Any) -> np.ndarray:
     """Which rows of a text column contain a compiled regular expression."""
-    found = [pattern.search(label) is not None for label in column.cat.categories.tolist()]
-    return np.array([*found, False])[column.cat.codes.to_numpy()]
+    values = column.array
+    found = [pattern.search(label) is not None for label in values.categories.tolist()]
+    return (
+        np.array([*found, False]).take(values.codes) if any(found) else np.zeros(len(values), bool)
+    )
 
 
 def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -76,9 +105,9 @@ def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
             codes = []
             labels: list[str] = []
             for part in parts:
-                own = part.cat.codes.to_numpy().astype(np.int32)
+                own = part.array.codes.astype(np.int32)
                 codes.append(np.where(own < 0, -1, own + len(labels)))
-                labels += part.cat.categories.tolist()
+                labels += part.dtype.categories.tolist()
             columns[name] = text(np.concatenate(codes), labels)
         else:
             columns[name] = pd.concat(parts, ignore_index=True)
@@ -113,7 +142,7 @@ class Table:
             elif dtype == TEXT:
                 built[name] = as_text(data[name])
             else:
-                built[name] = pd.Series(data[name], dtype=dtype, copy=False).array
+                built[name] = _typed(data[name], dtype)
         return pd.DataFrame(built, copy=False)
 
     def from_rows(self, rows: Iterable[Sequence[Any]]) -> pd.DataFrame:
@@ -125,6 +154,12 @@ class Table:
 
     def without(self, *names: str) -> "Table":
         return Table({name: spec for name, spec in self.columns.items() if name not in names})
+
+
+def _typed(values: Any, dtype: str) -> Any:
+    if isinstance(values, np.ndarray | pd.arrays.IntegerArray) and values.dtype.name == dtype:
+        return values
+    return pd.Series(values, dtype=dtype, copy=False).array
 
 
 def _unknown(dtype: str, rows: int) -> Any:

@@ -20,7 +20,6 @@ _LOG_HINT = re.compile(rb"megatron|\[NeMo|primus|torchrun|\[titan\]|NCCL|srun:",
 _SEARCH_BYTES = 64 << 20
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_SPACES = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\t": " "})
 _NUMBER = r"([-+]?(?:[0-9][0-9,]*(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|nan|inf))"
 _VALUE = re.compile(rf" *{_NUMBER}(?: *$|/| \(avg|GiB|%)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]*)?")
@@ -129,11 +128,11 @@ class _Log:
         self._rate: float | None = None
 
     def take(self, line: str) -> None:
-        line = line if line.isascii() else line.translate(_SPACES)
+        line = line.replace("\N{NO-BREAK SPACE}", " ")
         if self._yaml_prefix is not None:
             self._take_yaml(line.rstrip(), self._yaml_prefix)
         elif any(clue in line for clue in _CLUES) and len(line) < 20_000:
-            self._take_clue(_COLOUR.sub("", line).translate(_SPACES))
+            self._take_clue(_COLOUR.sub("", line).replace("\t", " "))
         elif "GPU utilization" in line and (rate := _BRIDGE_RATE.search(line)):
             self._rate = float(rate[1])
         elif SIMULATED.decode() in line:

@@ -15,8 +15,8 @@ from tracekit.errors import TracekitError
 from tracekit.folders import cache_folder
 from tracekit.hardware import Device
 from tracekit.readers import nsys_events, sqlite
-from tracekit.readers.base import TABLES, Capture, Info, Options
-from tracekit.readers.sqlite import Database, whole_number
+from tracekit.readers.base import TABLES, Capture, Info, Options, number
+from tracekit.readers.sqlite import Database
 
 REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 _WORKER = re.compile(r"nsys_worker_proc_(?:((?:[A-Za-z]+_)?(?:\d+_)?))\d+(?:\.\d+)?\.")
@@ -141,18 +141,19 @@ def _export_settings(database: Database) -> dict[str, str]:
 def _origin(database: Database) -> int:
     """What to add to the file's times for the Unix epoch. A normalised export has added it."""
     session = database.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
-    began = (whole_number(session[0][0]) or 0) if session else 0
+    began = (number(session[0][0]) or 0) if session else 0
     settings = _export_settings(database)
-    shift = whole_number(settings.get("EXPORT_CONFIG_TIME_SHIFT"))
+    written = str(settings.get("EXPORT_CONFIG_TIME_SHIFT")).strip('"')
+    shift = (number(written.removeprefix("-")) or 0) * (-1 if written.startswith("-") else 1)
     if str(settings.get("EXPORT_PARAM_TIME_NORMALIZE")).lower() == "true" and not shift:
         return 0
-    return began - (shift or 0)
+    return began - shift
 
 
 def _describe(path: Path, database: Database) -> Info:
     columns = ("name", "totalMemory", "smCount", "computeMajor", "computeMinor")
     devices = (
-        Device(str(name or ""), whole_number(memory), whole_number(sms), f"{major}.{minor}")
+        Device(str(name or ""), number(memory), number(sms), f"{major}.{minor}")
         for name, memory, sms, major, minor in database.rows("TARGET_INFO_GPU", *columns)
     )
     return Info(

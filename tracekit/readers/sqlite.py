@@ -1,6 +1,5 @@
 """Read-only access to someone else's SQLite file, in batches of integer columns."""
 
-import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -112,8 +111,3 @@ class Database:
                 raise sqlite3.DatabaseError("rows out of order")
             last = min(first + _BATCH_ROWS - 1, -NULL - 1)
             yield first, last
-
-
-def whole_number(value: Any) -> int | None:
-    found = re.fullmatch(r'"?(-?[0-9]{1,19})"?', str(value))
-    return int(found[1]) if found and abs(int(found[1])) < 1 << 62 else None
