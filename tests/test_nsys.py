@@ -195,3 +195,19 @@ def test_real_kernel_totals_equal_nsys_stats(corpus):
 def test_real_graph_replays_name_the_flag(corpus):
     problems = tk.load(corpus / "nsys/a100-lm-graphs.sqlite").problems.set_index("code")
     assert "--cuda-graph-trace=node" in problems.loc["graph_level", "message"]
+
+
+@pytest.mark.parametrize("table", ["NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_KERNEL"])
+def test_rows_that_a_damaged_tree_would_hide_are_not_lost_silently(tmp_path, table):
+    events = [[annotation("a", n, n + 1), launched(n, n + 1, n + 2)] for n in (10, 20, 30)]
+    path = nsys_export(tmp_path / "a.sqlite", {1: events})
+    with closing(sqlite3.connect(path)) as database:
+        query = "SELECT rootpage, page_size FROM sqlite_master, pragma_page_size WHERE name = ?"
+        page, size = database.execute(query, (table,)).fetchone()
+    data, at = bytearray(path.read_bytes()), (page - 1) * size
+    second_row = at + int.from_bytes(data[at + 10 : at + 12])
+    assert data[second_row + 1] == 2  # Its rowid, after its length.
+    data[second_row + 1] = 0
+    path.write_bytes(data)
+    with pytest.raises(tk.TracekitError, match="cut short or corrupt"):
+        tk.load(path)

@@ -92,7 +92,7 @@ def _ranges(database: Database) -> pd.DataFrame:
     def code(text: str | None) -> int:
         return labels[text and _IDS.sub(_mark, text)]
 
-    batches = database.texts("NVTX_EVENTS", "text")
+    batches = database.texts("NVTX_EVENTS", "text") if len(raw["id"]) else ()
     written = np.array([code(text) for batch in batches for text in batch], dtype=np.int32)
     which, ids = pd.factorize(raw["id"])
     registered = np.array([code(text) for text in database.strings(ids)], dtype=np.int32)[which]

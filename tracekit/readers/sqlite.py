@@ -72,10 +72,9 @@ class Database:
     def texts(self, table: str, column: str) -> Iterator[list[Any]]:
         """Batches of one text column, in the order of `integers`."""
         value = f'CAST("{column}" AS TEXT)' if column in self.columns(table) else "NULL"
-        if self.columns(table):
-            cursor = self._connection.execute(f"SELECT {value} FROM {table} ORDER BY rowid")
-            while batch := cursor.fetchmany(_BATCH_ROWS):
-                yield [text for (text,) in batch]
+        query = f"SELECT {value} FROM {table} WHERE rowid BETWEEN ? AND ?"
+        for bounds in self._batches(table) if self.columns(table) else ():
+            yield [text for (text,) in self._connection.execute(query, bounds)]
 
     def integers(self, table: str, wanted: Mapping[str, str]) -> dict[str, np.ndarray]:
         """Our name -> column, as int64 arrays with NULL for unknown.
@@ -96,6 +95,9 @@ class Database:
             size += count
             for name, text in zip(read, texts, strict=True):
                 data[name] += np.fromstring(text or "", dtype=np.int64, sep=",").tobytes()
+        # A damaged tree hides rows from a search by rowid, and SQLite does not notice.
+        if read and (size,) != self._connection.execute(f"SELECT count(*) FROM {table}").fetchone():
+            raise sqlite3.DatabaseError("rows out of order")
         return {
             name: np.frombuffer(data[name], dtype=np.int64)
             if name in data

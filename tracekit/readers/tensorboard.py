@@ -10,6 +10,7 @@ import struct
 import tempfile
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
 
@@ -64,10 +65,8 @@ def _parse(path: Path, first: list[bytes], info: Info) -> pd.DataFrame:
     from tbparse import SummaryReader
     from tensorboard.compat.proto.event_pb2 import Event
 
-    collecting = gc.isenabled()
-    gc.disable()  # Millions of small objects, none in a cycle.
     try:
-        with warnings.catch_warnings(action="ignore"):  # tbparse's own use of pandas.
+        with _at_speed(), warnings.catch_warnings(action="ignore"):  # tbparse's use of pandas.
             kinds = {"scalars", "tensors", "text"}
             reader = SummaryReader(str(path), extra_columns={"wall_time"}, event_types=kinds)
             plain, tensors, texts = reader.scalars, reader.tensors, reader.text
@@ -81,11 +80,24 @@ def _parse(path: Path, first: list[bytes], info: Info) -> pd.DataFrame:
                 info.replaces_from = event.step
     except (DecodeError, ValueError, TypeError, LookupError, AssertionError, MemoryError) as error:
         raise TracekitError(f"tbparse cannot read its records ({type(error).__name__}).") from None
-    finally:
-        if collecting:
-            gc.enable()
     found = [TABLES["scalars"].build(frame) for frame in (plain, tensors) if len(frame)]
     return schema.concat(found or [TABLES["scalars"].empty()])
+
+
+@contextmanager
+def _at_speed() -> Iterator[None]:
+    """Spare tbparse its two needless costs. Its results are the same."""
+    from tensorboard.compat.tensorflow_stub import pywrap_tensorflow as records
+
+    collecting, in_python = gc.isenabled(), getattr(records, "masked_crc32c", _checksum)
+    gc.disable()  # Millions of small objects, none in a cycle.
+    records.masked_crc32c = _checksum  # TensorBoard's own goes byte by byte, in Python.
+    try:
+        yield
+    finally:
+        records.masked_crc32c = in_python
+        if collecting:
+            gc.enable()
 
 
 class _Frames:
