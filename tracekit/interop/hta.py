@@ -1,21 +1,25 @@
 """Hand a run to Meta's HolisticTraceAnalysis, for its critical path and counters."""
 
+import logging
 import os
 import tempfile
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import pandas as pd
 
+from tracekit.analysis.arguments import of_runs
 from tracekit.errors import TracekitError, missing_extra
 from tracekit.readers.stream import GZIP_MAGIC
 from tracekit.run import Run
 from tracekit.traces import Numbers
 
 
+@of_runs
 def to_hta(run: Run, *, ranks: Numbers = None) -> Any:
     """A loaded `TraceAnalysis` with each rank's Kineto file, exact times and the last step kept.
 
@@ -44,7 +48,7 @@ def to_hta(run: Run, *, ranks: Numbers = None) -> Any:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tracekit-hta-"))
         links = {rank: _link(Path(folder), rank, path) for rank, path in sources.items()}
         try:
-            with mock.patch.dict(os.environ, HTA_DISABLE_NS_ROUNDING="1"):
+            with mock.patch.dict(os.environ, HTA_DISABLE_NS_ROUNDING="1"), _quiet():
                 analysis = TraceAnalysis(
                     trace_files=links, trace_dir=folder, include_last_profiler_step=True
                 )
@@ -54,6 +58,18 @@ def to_hta(run: Run, *, ranks: Numbers = None) -> Any:
             ) from error
         weakref.finalize(analysis, cleanup.pop_all().close)
     return analysis
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """HTA logs its timings as warnings."""
+    logger = logging.getLogger("hta")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _link(folder: Path, rank: int, path: Path) -> str:

@@ -3,15 +3,16 @@
 import gzip
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from tracekit import intervals, link
-from tracekit.analysis.gpu_time import choose_steps
+from tracekit.analysis.arguments import choose_steps, of_runs
 from tracekit.errors import TracekitError
 from tracekit.intervals import Spans
 from tracekit.output import destination, whole_file
@@ -21,6 +22,7 @@ from tracekit.traces import Numbers, RankTrace
 _GPU_ARGS = ("name", "step", "op", "shape", "bytes", "collective")
 
 
+@of_runs
 def to_perfetto(
     run: Run, path: str | os.PathLike[str], *, ranks: Numbers = None, steps: Numbers = None
 ) -> Path:
@@ -29,7 +31,7 @@ def to_perfetto(
     Each rank is a process with its streams and threads, and arrows lead from launches to kernels.
     Times count from the first event. Python frames are left out.
     """
-    target = destination(path, run.files["path"].tolist())
+    target = destination(path, run.files["path"].tolist(), ".json", ".json.gz")
     chosen = choose_steps(run, steps)
     traced = [rank for rank in run._traces.select(ranks) if run._traces.parts[rank][0].has("gpu")]
     if not traced:
@@ -41,10 +43,14 @@ def to_perfetto(
     opener: Any = gzip.open if target.suffix == ".gz" else open
     with whole_file(target) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
-        for number, (rank, (gpu, host)) in enumerate(zip(traced, tables, strict=True)):
-            name = f"rank {rank}" + " (simulated)" * run.simulated
-            events = _chrome_events(rank + 1, name, gpu, host, origin)
-            file.write("," * bool(number) + ",\n".join(map(json.dumps, events)))
+        tracks = _Tracks(max(traced) + 1)
+        for rank, (gpu, host) in zip(traced, tables, strict=True):
+            label = _label(
+                "process_name", f"rank {rank}" + " (simulated)" * run.simulated, rank + 1
+            )
+            events = chain([label], _chrome_events(rank + 1, gpu, host, origin, tracks))
+            file.write(",\n" * (rank != traced[0]) + ",\n".join(map(json.dumps, events)))
+        file.writelines(f",\n{json.dumps(label)}" for label in tracks.labels())
         file.write("]}\n")
     return target
 
@@ -67,50 +73,52 @@ def _events(trace: RankTrace, steps: tuple[int, ...] | None) -> tuple[pd.DataFra
     return gpu, host.loc[wanted, ["thread", "name", "kind", "start_ns", "dur_ns"]]
 
 
+class _Tracks:
+    """The viewer's tracks. It drops a slice that crosses another, so that gets a track below."""
+
+    def __init__(self, last_pid: int) -> None:
+        tids = count(last_pid + 1)  # The viewer takes both ids for one kind of number.
+        self.ids: dict[tuple[int, str, int], int] = defaultdict(tids.__next__)
+        self._open: dict[int, list[int]] = defaultdict(list)
+
+    def place(self, pid: int, lane: str, row: dict[str, Any], *, nests: bool) -> int:
+        """The track for a lane's next event. They must come in order of time."""
+        start, end, level = row["start_ns"], row["start_ns"] + row["dur_ns"], 0
+        while True:
+            ends = self._open[tid := self.ids[pid, lane, level]]
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or (nests and end <= ends[-1]):
+                ends.append(end)
+                return tid
+            level += 1
+
+    def labels(self) -> Iterator[dict[str, Any]]:
+        for (pid, lane, level), tid in self.ids.items():
+            yield _label("thread_name", lane + f" (overlap {level})" * bool(level), pid, tid)
+
+
+def _label(kind: str, text: str, pid: int, tid: int = 0) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": text}}
+
+
 def _chrome_events(
-    pid: int, name: str, gpu: pd.DataFrame, host: pd.DataFrame, origin: int
+    pid: int, gpu: pd.DataFrame, host: pd.DataFrame, origin: int, tracks: _Tracks
 ) -> Iterator[dict[str, Any]]:
-    def span(row: dict[str, Any], tid: int) -> dict[str, Any]:
+    def span(row: dict[str, Any], lane: str, *, nests: bool) -> dict[str, Any]:
         times = {"ts": (row["start_ns"] - int(origin)) / 1000, "dur": row["dur_ns"] / 1000}
-        return {"ph": "X", "pid": pid, "tid": tid, **times}
-
-    def label(kind: str, text: str, tid: int = 0) -> dict[str, Any]:
-        return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": text}}
-
-    yield label("process_name", name)
-    # The viewer wants 32-bit thread ids that no two processes share.
-    tids: dict[str, int] = {}
-
-    def tid_of(lane: str) -> Iterator[dict[str, Any]]:
-        if lane not in tids:
-            tids[lane] = pid * 1024 + len(tids)
-            yield label("thread_name", lane, tids[lane])
+        return {"ph": "X", "pid": pid, "tid": tracks.place(pid, lane, row, nests=nests), **times}
 
     launches = {}
     for row_number, row in zip(host.index, host.to_dict("records"), strict=True):
         lane = f"thread {row['thread']}" + " GIL" * (row["kind"] == "gil")
-        yield from tid_of(lane)
-        yield (event := span(row, tids[lane]) | {"name": row["name"], "cat": row["kind"]})
+        yield (event := span(row, lane, nests=True) | {"name": row["name"], "cat": row["kind"]})
         launches[row_number] = event
-    for flow, (row, level) in enumerate(zip(gpu.to_dict("records"), _levels(gpu), strict=True)):
-        lane = f"GPU {row['device']} stream {row['stream']}" + f" (overlap {level})" * bool(level)
-        yield from tid_of(lane)
+    for flow, row in enumerate(gpu.to_dict("records")):
+        event = span(row, f"GPU {row['device']} stream {row['stream']}", nests=False)
         args = {key: row[key] for key in _GPU_ARGS if pd.notna(row[key])}
-        yield (
-            event := span(row, tids[lane])
-            | {"name": row["short_name"], "cat": row["category"], "args": args}
-        )
+        yield event | {"name": row["short_name"], "cat": row["category"], "args": args}
         if launch := launches.get(row["launch_row"]):
             arrow = {"cat": "launch", "name": "launch", "id": pid << 32 | flow, "pid": pid}
             yield arrow | {"ph": "s", "tid": launch["tid"], "ts": launch["ts"]}
             yield arrow | {"ph": "f", "bp": "e", "tid": event["tid"], "ts": event["ts"]}
-
-
-def _levels(gpu: pd.DataFrame) -> list[int]:
-    """The viewer drops a slice that overlaps another on its track, so that gets a track below."""
-    levels = np.zeros(len(gpu), dtype=int)
-    start, end = link.bounds(gpu)
-    for rows in gpu.groupby(["device", "stream"], dropna=False).indices.values():
-        while len(rows := rows[1:][start[rows[1:]] < np.maximum.accumulate(end[rows])[:-1]]):
-            levels[rows] += 1
-    return levels.tolist()
