@@ -252,7 +252,7 @@ def test_the_real_straggler_whatever_the_clocks(h100, corpus, tmp_path):
         5.3,
         True,
     )
-    assert tk.findings(h100)["title"][0] == "Rank 1 makes the others wait (late host)"
+    assert tk.findings(h100)["title"][0] == "Rank 1 makes the others wait (host late)"
 
     shifts = np.random.default_rng(0).integers(-50_000_000, 50_000_000, 8).tolist()
     for path, shift in zip(sorted((corpus / "kineto/h100-8rank").iterdir()), shifts, strict=True):
@@ -296,7 +296,7 @@ def test_real_sums_and_limits(corpus, name):
 
 
 def test_a_straggler_outside_the_chosen_ranks_is_still_named(h100):
-    assert tk.findings(h100, ranks=[0, 2])["title"][0] == "Rank 1 makes the others wait (late host)"
+    assert tk.findings(h100, ranks=[0, 2])["title"][0] == "Rank 1 makes the others wait (host late)"
 
 
 def test_a_launch_that_is_barely_late_is_not_blamed_for_a_long_wait(tmp_path):
@@ -305,3 +305,17 @@ def test_a_launch_that_is_barely_late_is_not_blamed_for_a_long_wait(tmp_path):
         "host_late": 10,
         "unknown": 4980,
     }
+
+
+@pytest.mark.parametrize("rank", [0, 1, 3])
+def test_choosing_ranks_does_not_change_who_is_accused(h100, rank):
+    found = tk.findings(h100, ranks=rank).query("code == 'straggler'")
+    assert found["title"].str[:6].tolist() == ["Rank 1"] * (rank != 1)
+    for row in found.itertuples():
+        assert f"waits {row.cost_ms:.2f} ms" in row.evidence
+
+
+def test_advice_does_not_turn_on_what_is_on(gb200):
+    assert "DP has the largest part. Its overlap is already on" in tk.findings(gb200)["advice"][0]
+    off = tk.load(gb200.files["path"].tolist(), config={"overlap_grad_reduce": False})
+    assert "(Megatron: overlap_grad_reduce)" in tk.findings(off)["advice"][0]

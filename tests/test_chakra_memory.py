@@ -97,7 +97,7 @@ def test_the_two_traces_complete_each_other(tmp_path):
     assert (values(gpu["shape"]), values(gpu["bytes"])) == (["[[2, 3]]"] * 3, [None, None, 24])
     assert "3 of the trace's 4 ops (75%)" in run.problems.to_string()
     chain = tk.chakra_chain(run)
-    assert (chain["id"].tolist(), micros(chain["total_ms"])) == ([2, 4], [30, 50])
+    assert (chain["id"].tolist(), micros(chain["cumulative_ms"])) == ([2, 4], [30, 50])
 
 
 def test_another_process_is_not_linked(tmp_path):
@@ -139,7 +139,7 @@ def test_protobuf_whole_cut_and_corrupt(tmp_path):
     path.write_bytes(b"".join(parts))
     chain = tk.chakra_chain(tk.load(path))
     assert chain[["rank", "id"]].to_numpy().tolist() == [[3, 1], [3, 2], [3, 4]]
-    assert micros(chain["total_ms"])[-1] == 15
+    assert micros(chain["cumulative_ms"])[-1] == 15
     for data, ids, code in [
         (b"".join(parts)[:-3], [1, 2, 3], "truncated"),
         (b"".join([*parts[:2], b"\xff" * len(parts[2]), *parts[3:]]), [1, 3, 4], "corrupt"),

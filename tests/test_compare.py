@@ -157,7 +157,7 @@ def test_roofline_peaks_and_slow_gemms(tmp_path):
         ["gflop", "tflops", "tb_per_s", "pct_of_peak", "pct_of_gpu_time"]
     ].tolist() == pytest.approx([100, 100, 0.13, 100 / 9.89, 50])
     assert tk.findings(run)["code"][0] == "slow_gemm"
-    assert tk.roofline(run, gpu=tk.Gpu("mine", {"bf16": 400}, 1.0))["pct_of_peak"][
+    assert tk.roofline(run, gpu=tk.Gpu("mine", {"bf16": 400}, tb_per_s=1.0))["pct_of_peak"][
         0
     ] == pytest.approx(25)
     unknown = tk.roofline(tk.load(build.write(tmp_path / "b.json", gemm)))
@@ -205,7 +205,7 @@ def test_mfu(gb200, tmp_path):
     assert flops_per_token(gb200.config | {"hybrid": "M-M*"}) is None
     path = event_file(tmp_path / "e.tfevents", {"iteration-time": {1: 1}, "throughput": {1: 1200}})
     row = tk.step_times(tk.load(path, gpu="h100")).iloc[0]
-    assert (pd.isna(row["mfu_pct"]), "above the GPU's peak" in row["note"]) == (True, True)
+    assert (pd.isna(row["mfu_pct"]), "above the peak" in row["note"]) == (True, True)
 
 
 def test_real_flops_of_mla_and_moe(corpus):
@@ -257,3 +257,22 @@ def test_a_capture_with_steps_is_not_tested_against_one_without(tmp_path, capsys
     a = build.write(tmp_path / "a.json", step(1, 1, 9), launched(2, 3, 8))
     b = build.write(tmp_path / "b.json", launched(2, 3, 80))
     assert command(capsys, "compare", a, b, "--fail-above", "3%")[0] == 1
+
+
+def test_runs_with_no_step_in_common_say_so():
+    a, b = (tk.load(SAMPLES / "trtllm", worker=role) for role in ("GEN", "CTX"))
+    table = tk.compare_steps(a, b)
+    assert (table["verdict"].tolist(), table["ratio"].count()) == (["no steps in common"], 0)
+
+
+def test_sentences_say_which_run_has_which_time(tmp_path, capsys):
+    a, b = (
+        build.write(tmp_path / f"{n}.json", build.kernel(1, end))
+        for n, end in [("x", 1001), ("y", 3001)]
+    )
+    assert "y takes 3.00 ms, and x 1.00 ms" in " ".join(command(capsys, "compare", a, b)[1].split())
+
+
+def test_two_jobs_given_as_one_are_noticed(corpus):
+    run = tk.load([corpus / f"kineto/{name}-bert.json.gz" for name in ("h100", "mi300x")])
+    assert "mixed_gpus" in build.codes(run)

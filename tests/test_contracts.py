@@ -4,6 +4,7 @@ import inspect
 import pickle
 import re
 import shutil
+import textwrap
 from pathlib import Path
 
 import build
@@ -14,7 +15,9 @@ from test_chakra_memory import execution_trace, protobuf_trace, snapshot
 import tracekit as tk
 from tracekit import hardware, limits, problems, readers, schema
 from tracekit.analysis import results
+from tracekit.cli.commands import commands
 from tracekit.prepare import prepare
+from tracekit.readers import settings
 from tracekit.readers.base import TABLES, Options
 
 DOCS = ROOT / "docs"
@@ -65,9 +68,9 @@ def tables_page(run):
     lines = [
         "# Tables",
         "",
-        "Times are in `_ns` or `_ms`, text is categorical, and unknown is NA. A table with no",
-        "source is empty, with its columns. Changing a frame does not change the run.",
-        "[Figures](figures.md) has the definitions.",
+        "Times are in `_ns` or `_ms`, except `wall_time`. Text is categorical, and unknown is NA.",
+        "A table with no source is empty, with its columns. Changing a frame does not change the",
+        "run. [Figures](figures.md) has the definitions.",
     ]
     for name, table in DOCUMENTED.items():
         lines += ["", f"## `{name}`", "", "| Column | Type | Meaning |", "|---|---|---|"]
@@ -80,6 +83,8 @@ def tables_page(run):
         f"| `tk.{name}(run)` | {', '.join(f'`{c}`' for c in getattr(tk, name)(run))} |"
         for name in BY_KEYS
     ]
+    lines += ["", "## `run.config`", "", "A dict with those of these keys that are known:", ""]
+    lines += textwrap.wrap(", ".join(f"`{key}`" for key in sorted(settings.PUBLIC)) + ".", 100)
     return "\n".join(lines) + "\n"
 
 
@@ -126,6 +131,9 @@ def test_the_docs_cover_the_code():
     assert all(
         f"`{name}`" in page["api"] for name in list(inspect.signature(tk.load).parameters)[1:]
     )
+    flags = {p.opts[-1] for command in commands.commands.values() for p in command.params}
+    documented = page["api"].replace("--no-", "--").replace("-o ", "--output ")
+    assert [flag for flag in flags if flag.startswith("--") and flag not in documented] == []
     for gpu in hardware.GPUS.values():
         rates = [*map(gpu.tflops.get, hardware.PRECISIONS), gpu.tb_per_s, gpu.link_gb_per_s]
         assert (

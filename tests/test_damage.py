@@ -19,6 +19,7 @@ from build import annotation, codes, kernel, launched, op, step, values
 from test_report import command
 
 import tracekit as tk
+from tracekit import parts
 from tracekit.readers import json_repair, kineto
 from tracekit.readers.base import Options
 from tracekit.readers.stream import Stream
@@ -158,7 +159,7 @@ def test_a_real_trace_cut_anywhere_gives_exactly_the_whole_events(corpus, tmp_pa
         size = len(zlib.decompressobj(31).decompress(whole[:cut])) if packed else cut
         expected = sorted(event[1:] for event in ends if event[0] <= size)
         if not expected:
-            with pytest.raises(tk.TracekitError, match="cut"):
+            with pytest.raises(tk.TracekitError, match=r"cut short|truncated"):
                 tk.load(path)
             continue
         capture = kineto.read_stream(Stream(path), Options())
@@ -193,6 +194,21 @@ def test_three_bad_ranks_cost_only_themselves(corpus, h100, tmp_path, monkeypatc
     pd.testing.assert_frame_equal(tk.gpu_time(run, ranks=others), tk.gpu_time(h100, ranks=others))
     with pytest.raises(tk.TracekitError, match="Data was lost"):
         tk.load(job, strict=True)
+
+
+@pytest.mark.parametrize(("error", "message"), [(KeyError, "a bug"), (MemoryError, "in memory")])
+def test_a_failure_of_our_own_costs_only_that_file(tmp_path, monkeypatch, error, message):
+    paths = [build.write(tmp_path / f"{rank}.json", kernel(1, 2), rank=rank) for rank in (0, 1)]
+    prepare = parts.prepare
+
+    def fail_on_the_first(path, *rest):
+        if path == paths[0]:
+            raise error
+        return prepare(path, *rest)
+
+    monkeypatch.setattr(parts, "prepare", fail_on_the_first)
+    with pytest.warns(tk.TracekitWarning, match=message):
+        assert tk.load(paths).ranks == [1]
 
 
 def endless_view(path):

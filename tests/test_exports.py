@@ -92,7 +92,8 @@ def test_per_rank_reports_and_json(tmp_path, capsys):
     assert own[["rank", "simulated"]].to_numpy().tolist() == [[3, True]]
     workers = json.loads(
         command(capsys, "summary", SAMPLES / "trtllm", "--json")[1], parse_constant=pytest.fail
-    )
+    )["runs"]
+    assert [worker["worker"] for worker in workers] == ["CTX_0", "GEN_0"]
     assert [worker["step_stats"][0]["phase"] for worker in workers] == ["prefill", "decode"]
 
 
@@ -110,11 +111,13 @@ def test_perfetto(tmp_path, name, step):
     assert {event["pid"] for event in events} == {run.ranks[-1] + 1}
 
 
-def test_perfetto_gives_overlapping_kernels_their_own_tracks(tmp_path):
-    run = build.load(tmp_path, kernel(1, 11), kernel(10, 21), kernel(22, 30))
+def test_perfetto_gives_slices_that_cross_their_own_tracks(tmp_path):
+    ranges = [build.annotation(*args) for args in [("a", 1, 9), ("in", 2, 4), ("across", 5, 12)]]
+    run = build.load(tmp_path, ranges, kernel(1, 11), kernel(10, 21), kernel(22, 30))
     events = json.loads(tk.to_perfetto(run, tmp_path / "p.json").read_text())["traceEvents"]
-    first, second, third = (event["tid"] for event in events if event["ph"] == "X")
-    assert first == third != second
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    moved = ["overlap" in names[event["tid"]] for event in events if event["ph"] == "X"]
+    assert moved == [False, False, True, False, True, False]
 
 
 @pytest.mark.filterwarnings("ignore")  # HTA's own use of pandas.

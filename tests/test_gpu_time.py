@@ -67,7 +67,7 @@ def test_user_rules_come_first(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda run: tk.gpu_time(run, by="kernel"), "by="),
+        (lambda run: tk.gpu_time(run, by="kernel"), "cannot group by"),
         (lambda run: tk.gpu_time(run, ranks=[3]), "no rank 3"),
         (lambda run: tk.gpu_time(run, steps=[]), "empty"),
         (lambda run: tk.kernel_breakdown(run, by="colour"), "category"),

@@ -132,3 +132,16 @@ def test_importing_is_light():
     heavy = {"plotly", "tbparse", "tensorboard", "jinja2", "mlflow", "distributed", "hta", "chakra"}
     code = f"import sys, tracekit; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_path_or_a_table_in_place_of_a_run_is_explained(gb200):
+    for call in (lambda: tk.step_stats("a/path"), lambda: tk.compare(gb200, b=gb200.steps)):
+        with pytest.raises(tk.TracekitError, match=r"takes a run, as tk\.load"):
+            call()
+
+
+def test_a_patterns_first_group_is_the_step_whatever_its_name(tmp_path):
+    run = tk.load(
+        build.write(tmp_path / "t.json", build.step(7, 1, 9)), step_pattern=r"#(?P<n>\d+)"
+    )
+    assert run.steps["step"].tolist() == [7]

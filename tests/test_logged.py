@@ -5,6 +5,7 @@ import json
 import build
 import pytest
 from build import codes, event_file, megatron_log, text_file, values
+from conftest import SAMPLES
 from simulate import VENDORS, simulate
 from test_report import command
 
@@ -338,3 +339,40 @@ def test_the_window_recurs_when_a_log_is_resumed(tmp_path):
         *range(15, 29),
         *range(35, 41),
     ]
+
+
+def test_a_stall_counts_in_full_in_rates(tmp_path, capsys):
+    config = {"global_batch_size": 6, "seq_length": 1000, "world_size": 1}
+    runs = []
+    for name, times in {"steady": [100] * 6, "stalled": [100] * 5 + [2500]}.items():
+        (tmp_path / f"{name}.log").write_text(build.megatron_log(dict(enumerate(times, 1))))
+        runs.append(tk.load(tmp_path / f"{name}.log", config=config | {"exclude_start_steps": 0}))
+    rate = tk.step_stats(runs[1]).set_index("metric").loc["tokens_per_s_per_gpu"]
+    tokens = rate["max"] * 0.1  # In a step.
+    assert rate[["mean", "overall"]].tolist() == pytest.approx([8.4 * tokens, 6 * tokens / 3.0])
+    assert tk.compare_steps(*runs)["ratio"].tolist() == pytest.approx([5, 0.2])
+
+
+def test_a_users_marker_is_not_taken_for_a_whole_batch():
+    run = tk.load(SAMPLES / "gb200", ranks=0, step_pattern="^(?:forward|backward)$")
+    assert tk.step_stats(run, source="profiled")["metric"].tolist() == ["step_ms"]
+    assert "mfu_pct" in tk.step_stats(run)["metric"].tolist()
+
+
+def test_profiled_warm_up_is_excluded_only_on_request(gb200):
+    assert tk.step_times(gb200, source="profiled")["excluded"].isna().all()
+    times = tk.step_times(gb200, source="profiled", exclude_start_steps=2)
+    assert times["step"][times["excluded"] == "warm-up"].tolist() == [45, 46]
+
+
+def test_a_runs_config_can_be_given_back(corpus):
+    path = corpus / "logs/primus-mi355x-profiled.log"
+    config = tk.load(path).config
+    assert tk.load(path, config=config).config == config
+    with pytest.raises(tk.TracekitError, match="precision cannot be 'FP8'"):
+        tk.load(path, config={"precision": "FP8"})
+
+
+def test_an_impossible_rate_is_not_the_answer(corpus, capsys):
+    out = command(capsys, "summary", corpus / "logs/bridge.log", "--exclude-start-steps", "0")[1]
+    assert "above the peak" in " ".join(out.split()) and "59,8" not in out

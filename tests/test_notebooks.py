@@ -10,9 +10,11 @@ from contextlib import suppress
 from itertools import takewhile
 
 import nbformat
+import psutil
 import pytest
 from conftest import CORPUS, ROOT, SAMPLES
 from nbclient import NotebookClient
+from test_exports import PANDAS_3
 from test_report import command
 
 from tracekit.interop import lab
@@ -21,7 +23,7 @@ NAMES = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
 FIGURE = "application/vnd.plotly.v1+json"
 
 
-def execute(paths, folder):
+def execute(paths, folder, quiet=True):
     """Several notebooks in one kernel, each with a fresh namespace."""
     cells = []
     for path in paths:
@@ -31,7 +33,7 @@ def execute(paths, folder):
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in cells for output in cell.get("outputs", [])]
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    assert [out.text for out in outputs if quiet and out.get("name") == "stderr"] == []
     return notebook, sum(FIGURE in output.get("data", {}) for output in outputs)
 
 
@@ -87,7 +89,7 @@ def test_a_saved_notebook_exports_to_an_offline_page(tmp_path, page, capsys):
 
 @pytest.mark.once
 def test_the_overview_runs_in_jupyterlab(tmp_path, page, monkeypatch):
-    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"):
+    for name in ("JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
     start = [
         sys.executable,
@@ -126,9 +128,19 @@ def test_the_overview_runs_in_jupyterlab(tmp_path, page, monkeypatch):
             page.get_by_text("Run All Cells", exact=True).click()
             page.locator(".js-plotly-plot", has=page.locator(".trace")).nth(4).wait_for()
             assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+            (kernel,) = psutil.Process(server.pid).children()
+            # Its five channels are not on TCP. One port only takes in its subprocesses' output.
+            assert sum(link.status == "LISTEN" for link in kernel.net_connections()) <= 1
             page.screenshot(path=tmp_path / "lab.png")
             page.goto("about:blank")
         finally:
             server.send_signal(signal.SIGTERM)
     # JupyterLab's own console is noisy. Only the network matters here.
     page.faults[:] = [fault for fault in page.faults if fault.startswith("request")]
+
+
+def test_the_hta_notebook_gives_figures_or_says_what_to_install():
+    # HTA warns about its own critical path.
+    notebook, _ = execute([ROOT / "notebooks/hta.ipynb"], ROOT / "notebooks", quiet=PANDAS_3)
+    shown = json.dumps([cell.get("outputs", []) for cell in notebook.cells])
+    assert ("[hta]" if PANDAS_3 else "gpu_compute_bound") in shown

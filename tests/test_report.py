@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from build import kernel
 from conftest import SAMPLES
+from plotly.colors import hex_to_rgb, unlabel_rgb
 
 import tracekit as tk
 from tracekit import cli
@@ -20,6 +21,10 @@ def command(capsys, *args):
     return stop.value.code, *capsys.readouterr()
 
 
+def rgb(colour):
+    return hex_to_rgb(colour) if colour[0] == "#" else unlabel_rgb(colour)
+
+
 def test_each_category_has_its_own_colour_everywhere(gb200):
     assert len({COLOURS[name] for name in CATEGORIES}) == len(CATEGORIES)
     figures = [
@@ -28,7 +33,7 @@ def test_each_category_has_its_own_colour_everywhere(gb200):
     ]
     for figure in [*figures, tk.plot.gpu_time(tk.gpu_time(gb200))]:
         assert len(figure.data) > 3
-        assert all(trace.marker.color == COLOURS[trace.name] for trace in figure.data)
+        assert all(rgb(trace.marker.color) == rgb(COLOURS[trace.name]) for trace in figure.data)
         assert "SIMULATED" in figure.layout.title.subtitle.text
 
 
@@ -93,6 +98,7 @@ def test_outputs_never_replace_inputs_or_leave_scraps(tmp_path):
     for path, message in [
         ("trace.json", "own files"),
         ("trace.json/x", "cannot write"),
+        ("r.pdf", "cannot write that format"),
         ("", "not a file"),
     ]:
         with pytest.raises(tk.TracekitError, match=message):

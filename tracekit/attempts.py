@@ -13,7 +13,10 @@ _SLACK_NS = 600 * 10**9
 # These may change from one start to the next without making it another job.
 _FREE_SETTINGS = ("log_interval", "profiling_start_step", "profiling_stop_step", "profiler")
 # Frameworks write these differently in different places.
-_LOOSE_SETTINGS = ("hybrid", "vocab_size", "precision", "num_query_groups")
+_LOOSE_SETTINGS = (
+    *("hybrid", "vocab_size", "precision", "num_query_groups"),
+    *("overlap_grad_reduce", "overlap_param_gather", "tp_comm_overlap"),
+)
 
 
 def first_step(part: Part) -> int:

@@ -140,7 +140,11 @@ def describe(error: Exception) -> str:
         return "permission denied. Ask its owner for read access."
     if isinstance(error, OSError):
         return f"{(error.strerror or str(error)).lower()}. Check the file and its file system."
-    return str(error)
+    if isinstance(error, MemoryError):
+        return "it does not fit in memory. Try python_frames=False (--no-python-frames)."
+    if isinstance(error, TracekitError):
+        return str(error)
+    return f"tracekit failed on it ({type(error).__name__}), which is a bug. Please report it."
 
 
 def failure(path: Path, error: Exception) -> Problem:

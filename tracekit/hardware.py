@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import msgspec
@@ -31,6 +31,7 @@ class Gpu:
 
     name: str
     tflops: Mapping[str, float] = field(default_factory=dict)
+    _: KW_ONLY
     tb_per_s: float | None = None
     link_gb_per_s: float | None = None
     links: int | None = None
@@ -43,11 +44,15 @@ class Gpu:
             )
 
     def peak(self, precision: str | None) -> float | None:
+        """The TFLOP/s at a precision, if known."""
         return self.tflops.get("bf16" if precision == "fp16" else precision or "")
 
 
-def _gpu(name: str, tflops: tuple[float, ...], *rest: Any) -> Gpu:
-    return Gpu(name, {p: rate for p, rate in zip(PRECISIONS, tflops, strict=False) if rate}, *rest)
+def _gpu(
+    name: str, tflops: tuple[float, ...], memory: float, link: float, links: int | None = None
+) -> Gpu:
+    peaks = {precision: rate for precision, rate in zip(PRECISIONS, tflops, strict=False) if rate}
+    return Gpu(name, peaks, tb_per_s=memory, link_gb_per_s=link, links=links)
 
 
 # Each GPU with a pattern for its name, and the (capability, processors, least GB, most GB) that

@@ -177,6 +177,13 @@ def _problems_of(parts: list[Part], found: Found) -> list[Problem]:
     ]
     if any(part.info.simulated for part in parts):
         problems.append(Problem("simulated", "This run is simulated. It is no hardware result."))
+    models = {part.info.devices[0].name for part in parts if part.info.devices}
+    if len(models) > 1:
+        message = (
+            f"The ranks are on different GPUs ({some(sorted(models))}), and their figures are "
+            "averaged. If these are separate jobs, load each by itself and compare them."
+        )
+        problems.append(Problem("mixed_gpus", message, len(models)))
     if any(p.info.rows.get("gpu") for p in parts) and not any(
         p.info.has_shapes or p.has("nodes") for p in parts
     ):
@@ -194,7 +201,7 @@ def _problems_of(parts: list[Part], found: Found) -> list[Problem]:
 def _missing_ranks(present: set[int], world_size: int) -> list[Problem]:
     expected = range(min(max([world_size, *present]), 1 << 20))
     missing = set(expected) - present if present else set()
-    message = f"No trace of rank {spell(missing)}. Figures cover the other ranks only."
+    message = f"No trace of rank {spell(missing)}. Figures cover only rank {spell(present)}."
     return [Problem("missing_ranks", message, len(missing))] if missing else []
 
 

@@ -23,6 +23,9 @@ from tracekit.parts import Part
 from tracekit.problems import Problem
 from tracekit.readers import settings
 
+# CloudAI reports these settings as the model's config has them, not as they are in force.
+_AS_WRITTEN = {"seq_length": "model_seq_length", "num_query_groups": "num_query_groups"}
+
 
 @dataclass(frozen=True)
 class Window:
@@ -39,6 +42,7 @@ class Logged:
     config: dict[str, Any]
     framework: metrics.Framework
     tags: dict[str, tuple[str, float]]
+    as_written: dict[str, Any]
     windows: list[Window] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
     stale: list[int] = field(default_factory=list)  # Steps that only an earlier attempt logged.
@@ -53,10 +57,10 @@ def check_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The user's own settings, which must be in the vocabulary."""
     config = {k: v.item() if isinstance(v, np.generic) else v for k, v in config.items()}
     for key, value in config.items():
-        if key not in settings.VOCABULARY:
-            raise TracekitError(
-                f"There is no setting {key!r}. Use: {', '.join(settings.VOCABULARY)}."
-            )
+        if key not in settings.PUBLIC:
+            raise TracekitError(f"There is no setting {key!r}. Use: {', '.join(settings.PUBLIC)}.")
+        if value not in (choices := settings.CHOICES.get(key, [value])):
+            raise TracekitError(f"{key} cannot be {value!r}. Use: {', '.join(choices)}.")
         if not settings.fits(value, settings.VOCABULARY[key][0]):
             raise TracekitError(f"{key} cannot be {value!r}.")
         if isinstance(value, int) and value < 0:
@@ -85,8 +89,14 @@ def gather(
         p for p in logs + events if p not in timed
     ]
     ordered = agreeing(timed, others, problems)
-    config = _complete(_settings(ordered), traces, overrides)
-    logged = Logged(scalars, config, framework, found | tags, parts=[*timed, *others])
+    stated = _settings(ordered)
+    as_written = {
+        key: stated[source]
+        for key, source in _AS_WRITTEN.items()
+        if source in stated and key not in overrides
+    }
+    config = _complete(stated, traces, overrides)
+    logged = Logged(scalars, config, framework, found | tags, as_written, parts=[*timed, *others])
     logged.stale = stale_steps(timed, logged.series("step_ms").index.to_numpy(), problems)
     check_dates(events, traces, problems)
     if "step_ms" in logged.tags:
@@ -117,11 +127,9 @@ def _complete(
     config: dict[str, Any], traces: list[Part], overrides: dict[str, Any]
 ) -> dict[str, Any]:
     """Fill in what follows from the rest."""
-    if config.pop("group_query_attention", None) is False and "num_attention_heads" in config:
-        config["num_query_groups_unused"] = config.get("num_query_groups")
+    if config.get("group_query_attention") is False and "num_attention_heads" in config:
         config["num_query_groups"] = config["num_attention_heads"]
-    if config.get("model_seq_length") == config.get("seq_length"):
-        config.pop("model_seq_length", None)
+    config = {key: value for key, value in config.items() if key in settings.PUBLIC}
     config |= overrides
     world = max((part.info.world_size or 0 for part in traces), default=0)
     if world := world or config.get("num_nodes", 0) * config.get("gpus_per_node", 0):

@@ -106,7 +106,9 @@ def host_ranges(host: pd.DataFrame, family: Family, flags: np.ndarray) -> pd.Dat
 def _facts(pattern: re.Pattern[str], name: str) -> tuple[int | None, ...]:
     found = pattern.search(name)
     assert found
-    groups = found.groupdict() or ({"step": found[1]} if pattern.groups else {})
+    groups = found.groupdict()
+    if pattern.groups and not groups.keys() & {"step", "context", "generation"}:
+        groups = {"step": found[1]}
     if groups.get("context") or groups.get("generation"):
         groups = {key: value or "0" for key, value in groups.items()} | {"step": groups.get("step")}
     digits = (groups.get(key) or "" for key in ("step", "context", "generation"))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tracekit.errors import TracekitError
 
+_WELL_KNOWN = {".html", ".xlsx", ".xls", ".csv", ".json", ".pdf", ".png", ".md", ".ipynb"}
+
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
@@ -27,9 +29,13 @@ def whole_file(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def destination(path: str | os.PathLike[str], inputs: list[str]) -> Path:
-    """Where an output goes, which is never on top of an input."""
+def destination(path: str | os.PathLike[str], inputs: list[str], *endings: str) -> Path:
+    """Where an output goes, which is never on top of an input, nor under another format's name."""
     target = Path(path).expanduser()
     if os.path.realpath(target) in map(os.path.realpath, inputs):
         raise TracekitError(f"{target} is one of the run's own files. Choose another name.")
+    if target.suffix.lower() in _WELL_KNOWN - set(endings):
+        raise TracekitError(
+            f"{target}: cannot write that format. End it in {' or '.join(endings)}."
+        )
     return target

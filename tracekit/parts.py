@@ -80,7 +80,7 @@ def read_parts(recipe: Recipe, hold: bool) -> list[Part] | TracekitError:
     """Parse a file. A failure is returned, so that one bad file never costs the others."""
     try:
         captures, steady = recipe.parse()
-    except (TracekitError, OSError) as error:
+    except Exception as error:
         return TracekitError(describe(error))
     if not steady:
         message = "The file changed while it was read, so it may be unfinished. Load it again."

@@ -32,6 +32,7 @@ SEVERITY = {
     "graph_level": "warning",
     "out_of_memory": "warning",
     "different_times": "warning",
+    "mixed_gpus": "warning",
     "folders_joined": "warning",
     "still_written": "warning",
     "simulated": "warning",

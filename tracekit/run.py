@@ -22,7 +22,7 @@ from tracekit.traces import T, Traces, shifted
 class Run:
     """What `tk.load` returns. Each table is a new DataFrame: changing it does not change the run.
 
-    Members that start with an underscore are for tracekit's own analyses.
+    The constructor, and members that start with an underscore, are for tracekit's own use.
     """
 
     def __init__(
@@ -162,9 +162,11 @@ class Run:
         facts = {
             "Hardware": ", ".join(names),
             "Framework": "" if framework == "unknown" else framework,
-            "Ranks": spell(self.ranks),
-            "Logged steps": f"{len(logged):,} ({logged[0]} to {logged[-1]})" if len(logged) else "",
-            "Profiled steps": spell(steps["step"].tolist()) or "none",
+            "Ranks": _counted(self.ranks, "rank"),
+            "Logged steps": f"{len(logged):,} (step {logged[0]} to {logged[-1]})"
+            if len(logged)
+            else "",
+            "Profiled steps": _counted(steps["step"].tolist(), "step") or "none",
             "Events": "{:,} GPU, {:,} host".format(*events) if any(events) else "",
             "Chakra nodes": f"{self._rows('nodes'):,}" if self._rows("nodes") else "",
             "Files": ", ".join(f"{count} {name}" for name, count in formats.items())
@@ -193,3 +195,7 @@ class Run:
         )
         title = html.escape(self._title())
         return f'<div class="tex2jax_ignore"><b>Run {title}</b><table>{body}</table></div>'
+
+
+def _counted(numbers: list[int], noun: str) -> str:
+    return f"{len(set(numbers)):,} ({noun} {spell(numbers)})" if numbers else ""

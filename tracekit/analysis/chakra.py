@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import intervals, schema
-from tracekit.analysis.kernels import group_keys
+from tracekit.analysis.arguments import group_keys, of_runs
 from tracekit.run import Run
 from tracekit.traces import Numbers, RankTrace
 
@@ -27,6 +27,7 @@ _TOTALS = {"dur_ns": "total_ns", "gpu_dur_ns": "gpu_total_ns"}
 _SUMS = ["dur_ns", "gpu_dur_ns", "bytes"]
 
 
+@of_runs
 def chakra_breakdown(
     run: Run, by: str | Sequence[str] = "name", *, ranks: Numbers = None
 ) -> pd.DataFrame:
@@ -42,6 +43,7 @@ def chakra_breakdown(
     return run._label(schema.in_ms(table.rename(columns=_TOTALS)), by=list(keys))
 
 
+@of_runs
 def chakra_chain(run: Run, *, ranks: Numbers = None) -> pd.DataFrame:
     """Each rank's longest chain of dependent nodes, in order; empty where nodes have no times.
 
@@ -106,4 +108,4 @@ def longest_chain(trace: RankTrace) -> pd.DataFrame:
         row = previous[row]
     table = nodes.iloc[chain[::-1]][["rank", "id", "name", "type", "shape"]]
     spent = weights[chain[::-1]]
-    return table.assign(dur_ns=spent, total_ns=np.cumsum(spent))
+    return table.assign(dur_ns=spent, cumulative_ns=np.cumsum(spent))

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tracekit.analysis import results
+from tracekit.analysis.arguments import of_runs
 from tracekit.analysis.step_time import exclusion, logged_times, summarise
 from tracekit.run import Run
 
@@ -16,8 +17,6 @@ _CONFIG = (
     "profiling_start_step profiling_stop_step exclude_start_steps exclude_post_profiling_steps "
     "test_template_name"
 )
-# CloudAI reports these settings as written, where `run.config` has the ones in force.
-_AS_WRITTEN = {"seq_length": "model_seq_length", "num_query_groups": "num_query_groups_unused"}
 _METRICS = {
     "step_time_sec": ("step_ms", 1e3),
     "loss": ("loss", 1),
@@ -28,6 +27,7 @@ _METRICS = {
 _STATISTICS = {"mean": "mean", "min": "min", "max": "max", "std": "std", "t99": "p99", "t95": "p95"}
 
 
+@of_runs
 def training_report(
     run: Run,
     *,
@@ -36,15 +36,14 @@ def training_report(
 ) -> dict[str, Any]:
     """CloudAI's `config`, `steps` and `aggregation`, from the logged steps. Unknown is None.
 
-    It differs from CloudAI's own in two ways: the torch profiler's window is excluded too, and
-    steps without loss or memory are kept.
+    Unlike in CloudAI's own, the torch profiler's window and times that are not valid are excluded
+    too, and steps without loss or memory are kept.
     """
     limits = exclusion(run, exclude_start_steps, exclude_post_profiling_steps)
     times = logged_times(run._logged, **limits, like_cloudai=True).assign(spike=False)
     stats = summarise(results.STEP_TIMES.build(times))
     stats = stats[stats["count"] > 0].set_index("metric").to_dict("index")
-    config = {"profiling_enabled": False} | run.config | limits
-    config |= {key: config[written] for key, written in _AS_WRITTEN.items() if written in config}
+    config = {"profiling_enabled": False} | run.config | run._logged.as_written | limits
     aggregation = {
         name: {key: _finite(stats[metric][ours] / unit) for key, ours in _STATISTICS.items()}
         if metric in stats

@@ -8,8 +8,8 @@ import pandas as pd
 
 from tracekit import intervals, schema
 from tracekit.analysis import matching, results
+from tracekit.analysis.arguments import choose_steps, of_runs
 from tracekit.analysis.calls import RankCalls, rank_calls, role
-from tracekit.analysis.gpu_time import choose_steps
 from tracekit.readers.base import Group
 from tracekit.run import Run
 from tracekit.traces import Numbers
@@ -23,6 +23,7 @@ _MODEL_PARALLELISM = [
 ]
 
 
+@of_runs
 def collectives(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.DataFrame:
     """A row per call and rank. Rows with the same `call` are one collective.
 

@@ -12,11 +12,11 @@ import pandas as pd
 
 from tracekit import schema
 from tracekit.analysis import results
+from tracekit.analysis.arguments import group_keys, of_runs
 from tracekit.analysis.exclusive import time_by
 from tracekit.analysis.gpu_time import BUCKET_NAMES
-from tracekit.analysis.kernels import group_keys
 from tracekit.analysis.op_models import work
-from tracekit.analysis.step_time import step_times
+from tracekit.analysis.step_time import overall_rate, step_times
 from tracekit.analysis.typical import Scope, scopes, whole_traces
 from tracekit.errors import TracekitError, TracekitWarning
 from tracekit.run import Run
@@ -41,28 +41,12 @@ _LIKE_FOR_LIKE = ("global_batch_size", "micro_batch_size", "seq_length", "world_
 _BATCHES = 20
 # Student's t at 97.5%, for 1 to 19 degrees of freedom.
 _T = (
-    12.71,
-    4.30,
-    3.18,
-    2.78,
-    2.57,
-    2.45,
-    2.36,
-    2.31,
-    2.26,
-    2.23,
-    2.20,
-    2.18,
-    2.16,
-    2.14,
-    2.13,
-    2.12,
-    2.11,
-    2.10,
-    2.09,
+    *(12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23),
+    *(2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10, 2.09),
 )
 
 
+@of_runs
 def compare(
     a: Run,
     b: Run,
@@ -83,7 +67,7 @@ def compare(
         without = " and ".join(run.name for run in (a, b) if not run._rows("gpu"))
         raise TracekitError(f"{without}: no GPU work to compare. tk.compare_steps needs only logs.")
     if unlike := differences(a, b):
-        warnings.warn(f"The runs are not like for like: {unlike}.", TracekitWarning, stacklevel=2)
+        warnings.warn(f"The runs are not like for like: {unlike}.", TracekitWarning, stacklevel=3)
     sides = [_parts(run, scope, keys) for run, scope in zip((a, b), pair, strict=True)]
     table = pd.concat(sides, axis=1, keys=["a_ms", "b_ms"])
     only_in = np.select([table["b_ms"].isna(), table["a_ms"].isna()], [0, 1], -1)
@@ -94,43 +78,56 @@ def compare(
         per=pair[0].unit,
     )
     order = np.lexsort((-table["a_ms"], -table["delta_ms"].abs().round(9)))
-    return _label(results.COMPARE.build(table.iloc[order]), a, b)
+    result = _label(results.COMPARE.build(table.iloc[order]), a, b)
+    result.attrs["by"] = list(keys)
+    return result
 
 
-def compare_steps(a: Run, b: Run, *, source: str | None = None) -> pd.DataFrame:
+@of_runs
+def compare_steps(
+    a: Run, b: Run, *, source: str | None = None, ranks: Numbers = None, steps: Numbers = None
+) -> pd.DataFrame:
     """The ratio b / a of mean step time and of tokens/s per GPU, with a 95% confidence interval.
 
-    From logged steps where both runs have them, else from profiled ones. Neighbouring steps
-    resemble each other, so the interval is taken over the means of up to 20 stretches of steps.
+    From logged steps where both runs have them and no `ranks` are chosen, else from profiled ones.
+    Neighbouring steps resemble each other, so the interval is taken over the means of up to 20
+    stretches of steps.
     """
-    sides = [_counted(run, source or "logged") for run in (a, b)]
-    if source is None and not all(map(len, sides)):
-        sides = [_counted(run, "profiled") for run in (a, b)]
+    if source is None:
+        logged = ranks is None and all(len(_counted(run, "logged")) for run in (a, b))
+        source = "logged" if logged else "profiled"
+    of_a, of_b = (_counted(run, source, ranks, steps) for run in (a, b))
     rows = []
-    for phase, first in sides[0].groupby("phase", observed=True, dropna=False):
-        second = sides[1][
-            sides[1]["phase"].isna() if pd.isna(phase) else sides[1]["phase"] == phase
-        ]
+    for phase, first in of_a.groupby("phase", observed=True, dropna=False):
+        second = of_b[of_b["phase"].isna() if pd.isna(phase) else of_b["phase"] == phase]
         for metric in ("step_ms", "tokens_per_s_per_gpu"):
-            values = [side[metric].dropna().to_numpy() for side in (first, second)]
-            if all(map(len, values)) and values[0].mean() > 0 < values[1].mean():
-                means = [one.mean() for one in values]
-                ratio, margin = means[1] / means[0], math.hypot(*map(_relative_margin, values))
-                low, high = ratio * np.exp(-margin), ratio * np.exp(margin)
-                verdict = (
-                    "too few steps"
-                    if np.isnan(margin)
-                    else "within noise"
-                    if low <= 1 <= high
-                    else "different"
-                )
-                about = *map(len, values), first["source"].iloc[0], phase
-                rows.append((metric, *means, ratio, low, high, verdict, *about))
-    return _label(results.COMPARE_STEPS.from_rows(rows), a, b)
+            sides = [side[side[metric] > 0] for side in (first, second)]
+            if all(map(len, sides)):
+                rows.append((metric, *_ratio(sides, metric), *map(len, sides), source, phase))
+    nothing = ("step_ms", *[np.nan] * 5, "no steps in common", len(of_a), len(of_b), source, None)
+    return _label(results.COMPARE_STEPS.from_rows(rows or [nothing]), a, b)
 
 
+def _ratio(sides: list[pd.DataFrame], metric: str) -> tuple[Any, ...]:
+    """Both means, their ratio, its interval and the verdict. A rate's noise is that of its time."""
+    if metric == "step_ms":
+        times = [side[metric].to_numpy() for side in sides]
+        means = [values.mean() for values in times]
+    else:
+        times = [1 / side[metric].to_numpy() for side in sides]
+        means = [overall_rate(side, metric) for side in sides]
+    ratio, margin = means[1] / means[0], math.hypot(*map(_relative_margin, times))
+    low, high = ratio * np.exp(-margin), ratio * np.exp(margin)
+    verdict = "within noise" if low <= 1 <= high else "different"
+    return *means, ratio, low, high, "too few steps" if np.isnan(margin) else verdict
+
+
+@of_runs
 def compare_config(a: Run, b: Run) -> pd.DataFrame:
-    """The settings that differ, or that only one run states. `matters` ones make them unlike."""
+    """The settings that differ, or that only one run states.
+
+    `changes_workload` marks those by which the runs are not like for like.
+    """
     first, second = _settings(a), _settings(b)
     differing = [key for key in sorted(first | second) if first.get(key) != second.get(key)]
     table = pd.DataFrame({"setting": schema.as_text(differing)})
@@ -138,17 +135,19 @@ def compare_config(a: Run, b: Run) -> pd.DataFrame:
         table[name] = schema.as_text(
             [str(settings[k]) if k in settings else None for k in differing]
         )
-    table["matters"] = (
+    table["changes_workload"] = (
         table["setting"].isin(_LIKE_FOR_LIKE) & table["a"].notna() & table["b"].notna()
     )
     return _label(
-        table.sort_values("matters", ascending=False, kind="stable", ignore_index=True), a, b
+        table.sort_values("changes_workload", ascending=False, kind="stable", ignore_index=True),
+        a,
+        b,
     )
 
 
 def slowdown(a: Run, b: Run) -> float:
     """b's step time over a's, in the worst phase; where neither has steps, of whole traces."""
-    ratios = compare_steps(a, b)
+    ratios = compare_steps(a, b).dropna(subset="ratio")
     if len(ratios):
         return float(ratios["ratio"][ratios["metric"] == "step_ms"].max())
     pair = paired_scopes(a, b)
@@ -160,7 +159,7 @@ def slowdown(a: Run, b: Run) -> float:
 def differences(a: Run, b: Run) -> str:
     table = compare_config(a, b)
     return "; ".join(
-        f"{r.setting} is {r.a} against {r.b}" for r in table[table["matters"]].itertuples()
+        f"{r.setting} is {r.a} against {r.b}" for r in table[table["changes_workload"]].itertuples()
     )
 
 
@@ -192,8 +191,8 @@ def _settings(run: Run) -> dict[str, Any]:
     return run.config | ({"hardware": hardware} if hardware else {})
 
 
-def _counted(run: Run, source: str) -> pd.DataFrame:
-    times = step_times(run, source=source)
+def _counted(run: Run, source: str, ranks: Numbers = None, steps: Numbers = None) -> pd.DataFrame:
+    times = step_times(run, source=source, ranks=ranks, steps=steps)
     return times[times["excluded"].isna()]
 
 

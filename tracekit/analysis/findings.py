@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tracekit import schema
 from tracekit.analysis import results, waiting
+from tracekit.analysis.arguments import of_runs
 from tracekit.analysis.collectives import matched_calls
 from tracekit.analysis.exclusive import time_by
 from tracekit.analysis.idle import idle_times
@@ -29,6 +30,16 @@ _DOUBTS = (
 )
 # A compute-bound GEMM this large is slow under the first share of peak, and could reach the second.
 _LARGE_GEMM_GFLOP, _SLOW_GEMM_PCT, _GOOD_GEMM_PCT = 5, 20, 50
+# For each kind of parallelism, the settings that hide its communication, and what else helps.
+_BY_ROLE = {
+    "DP": (
+        ("overlap_grad_reduce", "overlap_param_gather"),
+        "tune the bucket size or use more micro-batches a step",
+    ),
+    "TP": (("tp_comm_overlap",), "lower the tensor-parallel size"),
+    "EP": (("overlap_moe_expert_parallel_comm",), "keep the experts within one fast domain"),
+    "PP": ((), "balance the stages, and use more micro-batches or virtual stages"),
+}
 
 
 class Finding(NamedTuple):
@@ -39,6 +50,7 @@ class Finding(NamedTuple):
     advice: str
 
 
+@of_runs
 def findings(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.DataFrame:
     """What to try next, costliest first. A cost is an upper bound on the gain.
 
@@ -162,18 +174,19 @@ def _python_gc(case: _Case) -> Iterator[Finding]:
 def _straggler(case: _Case) -> Iterator[Finding]:
     advice = {
         "unknown": "Profile more steps: none of that rank's is complete.",
-        "late_host": "Look at that rank's CPU affinity, data loading and logging.",
+        "host_late": "Look at that rank's CPU affinity, data loading and logging.",
         "slower_kernels": "Check that GPU's clocks, power and temperature, or drain its node.",
         "more_work": "Balance the load: expert routing, sequence lengths or pipeline stages.",
     }
-    others = max(case.scope.windows["rank"].nunique() - 1, 1)
+    windows = case.scope.windows
     for rank, cost in case.blame.straggler_ms.items():
         why = cause(case.run, rank, case.scope)
+        others = windows["weight"][windows["rank"] != rank].sum() or 1
         yield Finding(
             "straggler",
             f"Rank {rank} makes the others wait ({why.replace('_', ' ')})",
             cost * case.comm_scale,
-            f"Each other rank waits {ms(cost * (others + 1) / others)} on average for rank {rank} "
+            f"Each other rank waits {ms(cost / others)} on average for rank {rank} "
             "with no compute running, directly or through a rank that it held up.",
             advice[why],
         )
@@ -202,17 +215,19 @@ def _exposed_communication(case: _Case) -> Iterator[Finding]:
     evidence += f" {ms(blamed)} of that is charged to stragglers or slow links." * bool(blamed)
     evidence += " Some may be waiting for other ranks." * bool(case.calls["call"].isna().all())
     by_role = case.calls.groupby("role", observed=True)["ms"].sum()
-    advice = {
-        "DP": "Overlap it with compute (--overlap-grad-reduce, --overlap-param-gather).",
-        "TP": "Overlap it with GEMMs (--tp-comm-overlap), or lower the tensor-parallel size.",
-        "EP": "Overlap dispatch with expert compute, or keep experts within one fast domain.",
-        "PP": "Use more micro-batches or virtual stages, and balance the stages.",
-    }.get(
-        by_role.idxmax() if len(by_role) else "",
-        "Start collectives earlier and asynchronously, so that compute hides them; or send less.",
-    )
+    advice = _overlap_advice(by_role.idxmax() if len(by_role) else "", case.run._logged.config)
     title = "Communication is not hidden behind compute"
     yield Finding("exposed_communication", title, max(exposed - blamed, 0), evidence, advice)
+
+
+def _overlap_advice(role: str, config: dict[str, Any]) -> str:
+    if role not in _BY_ROLE:
+        return "Start collectives earlier and asynchronously, under compute; or send less."
+    switches, otherwise = _BY_ROLE[role]
+    off = [name for name in switches if not config.get(name)]
+    first = f"Overlap it with compute (Megatron: {', '.join(off)}), or" if off else "Try to"
+    first = "Its overlap is already on, so" if switches and not off else first
+    return f"{role} has the largest part. {first} {otherwise}."
 
 
 def _tiny_kernels(case: _Case) -> Iterator[Finding]:
@@ -227,7 +242,7 @@ def _tiny_kernels(case: _Case) -> Iterator[Finding]:
         tiny["ms"].sum() + gaps,
         f"{count:,.0f} kernels under 5 µs take {ms(tiny['ms'].sum())}, and gaps between queued "
         f"kernels {ms(gaps)}.",
-        "Fuse them (torch.compile, fused optimizers and norms), or replay them as a graph.",
+        "Fuse them (torch.compile, fused optimizers and norms). A graph shortens the gaps.",
     )
 
 
@@ -244,8 +259,9 @@ def _host_device_copies(case: _Case) -> Iterator[Finding]:
 
 def _slow_gemm(case: _Case) -> Iterator[Finding]:
     windows = case.scope.windows
-    steps = windows["step"].unique().tolist() if case.scope.per_step else None
-    table = roofline(case.run, ranks=windows["rank"].unique().tolist(), steps=steps)
+    table = roofline(case.run, ranks=windows["rank"].unique().tolist(), steps=case.scope.steps)
+    rate = table["gflop"] * table["count"] / table["total_ms"]  # Slow calls weigh by their time.
+    table = table.assign(tflops=rate, pct_of_peak=100 * rate / table["peak_tflops"])
     slow = table[
         (table["family"] == "gemm")
         & (table["bound"] == "compute")

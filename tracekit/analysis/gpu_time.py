@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tracekit import intervals, schema
-from tracekit.errors import TracekitError
+from tracekit.analysis.arguments import choose_steps, of_runs, one_key
 from tracekit.intervals import Spans
 from tracekit.link import bounds
 from tracekit.run import Run
-from tracekit.traces import Numbers, RankTrace, choose
+from tracekit.traces import Numbers, RankTrace
 
 BUCKET_NAMES = {
     "compute_ms": "compute",
@@ -71,6 +72,7 @@ def activities(gpu: pd.DataFrame) -> Iterator[Activity]:
         )
 
 
+@of_runs
 def gpu_time(
     run: Run, by: str = "rank", *, ranks: Numbers = None, steps: Numbers = None
 ) -> pd.DataFrame:
@@ -79,21 +81,24 @@ def gpu_time(
     With `by="rank"` the span runs from the GPU's first start to its last end, or over `steps`.
     With `by="step"` there is a row per step too, clipped to the step's window.
     """
-    if by not in ("rank", "step"):
-        raise TracekitError(f'gpu_time takes by="rank" or by="step", not {by!r}.')
+    by = one_key(by, ("rank", "step"), "gpu_time")
     times = select_windows(run, run._traces.table(bucket_times, ranks=ranks), by == "step", steps)
     if by == "step":
-        times = times.merge(run.steps[["rank", "step", "complete", "phase"]], on=["rank", "step"])
+        times = with_step_facts(run, times)
     else:
         times = times.drop(columns="step").groupby(["rank", "device"], as_index=False).sum()
-    overlap = 100 * (1 - times["exposed_comm_ns"] / times["comm_ns"].where(times["comm_ns"] > 0))
+    overlap = overlap_pct(times["exposed_comm_ns"], times["comm_ns"])
     times.insert(times.columns.get_loc("comm_ns") + 1, "overlap_pct", overlap)
     return run._label(schema.in_ms(times))
 
 
-def choose_steps(run: Run, steps: Numbers) -> tuple[int, ...] | None:
-    """A `steps=` argument, checked against the profiled steps."""
-    return None if steps is None else choose(steps, run.steps["step"].tolist(), "step")
+def overlap_pct(exposed: Any, communication: Any) -> Any:
+    """The share of communication that compute hides; NaN with none."""
+    return 100 * (1 - exposed / np.where(communication > 0, communication, np.nan))
+
+
+def with_step_facts(run: Run, table: pd.DataFrame) -> pd.DataFrame:
+    return table.merge(run.steps[["rank", "step", "complete", "phase"]], on=["rank", "step"])
 
 
 def select_windows(run: Run, table: pd.DataFrame, by_step: bool, steps: Numbers) -> pd.DataFrame:

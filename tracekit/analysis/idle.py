@@ -6,8 +6,14 @@ import numpy as np
 import pandas as pd
 
 from tracekit import intervals, link, schema
-from tracekit.analysis.gpu_time import Activity, activities, select_windows, window_pieces
-from tracekit.errors import TracekitError
+from tracekit.analysis.arguments import choose_steps, of_runs, one_key
+from tracekit.analysis.gpu_time import (
+    Activity,
+    activities,
+    select_windows,
+    window_pieces,
+    with_step_facts,
+)
 from tracekit.intervals import Spans
 from tracekit.run import Run
 from tracekit.steps import PYTHON_GC
@@ -23,6 +29,7 @@ _HELD_UP_NS = 200_000
 _KEYS = {"rank": [], "step": ["step"], "op": ["op"]}
 
 
+@of_runs
 def idle_causes(
     run: Run, by: str = "rank", *, ranks: Numbers = None, steps: Numbers = None
 ) -> pd.DataFrame:
@@ -32,27 +39,32 @@ def idle_causes(
     For host_late, `reason` is python_gc, data_loading, profiler_overhead, blocking_sync or
     host_work. `by="step"` adds the step; `by="op"` adds the op or annotation that the host was in.
     """
-    if by not in _KEYS:
-        raise TracekitError(f'idle_causes takes by="rank", "step" or "op", not {by!r}.')
+    by = one_key(by, tuple(_KEYS), "idle_causes")
     table = select_windows(run, run._traces.table(idle_times, ranks=ranks), by == "step", steps)
     keys = ["rank", "device", *_KEYS[by], "cause", "reason"]
     table = table.groupby(keys, observed=True, dropna=False)["idle_ns"].sum().reset_index()
-    if by == "op":
+    if by == "step":
+        table = with_step_facts(run, table)
+    elif by == "op":
         table = table.sort_values("idle_ns", ascending=False, kind="stable")
     return run._label(schema.in_ms(table))
 
 
-def launch_delays(run: Run, *, ranks: Numbers = None) -> pd.DataFrame:
+@of_runs
+def launch_delays(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.DataFrame:
     """Per GPU, the time from a launch to the start of its work; a graph launch counts once.
 
     Long delays mean that the host runs ahead, which is healthy. `negative` counts work that seems
     to start before its launch, which is left out.
     """
-    return run._label(schema.in_ms(run._traces.table(delays, ranks=ranks)))
+    return run._label(
+        schema.in_ms(run._traces.table(delays, choose_steps(run, steps), ranks=ranks))
+    )
 
 
-def delays(trace: RankTrace) -> pd.DataFrame:
+def delays(trace: RankTrace, steps: tuple[int, ...] | None) -> pd.DataFrame:
     first = trace.gpu.dropna(subset="launch_row").drop_duplicates(["device", "launch_row"])
+    first = first[first["step"].isin(steps)] if steps else first
     delay = (first["start_ns"] - first["launch_ns"]).astype(float)
     keys = [first["rank"], first["device"]]
     sound = delay.where(delay >= 0).groupby(keys)

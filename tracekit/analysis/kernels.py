@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import intervals, schema
-from tracekit.analysis.gpu_time import choose_steps
-from tracekit.errors import TracekitError
+from tracekit.analysis.arguments import choose_steps, group_keys, of_runs
 from tracekit.link import bounds
 from tracekit.run import Run
 from tracekit.traces import Numbers, RankTrace
@@ -15,6 +14,7 @@ from tracekit.traces import Numbers, RankTrace
 _KEYS = (*(name for name in schema.GPU_EVENTS.columns if not name.endswith("_ns")), "phase")
 
 
+@of_runs
 def kernel_breakdown(
     run: Run, by: str | Sequence[str] = "name", *, ranks: Numbers = None, steps: Numbers = None
 ) -> pd.DataFrame:
@@ -42,14 +42,6 @@ def kernel_breakdown(
     if not set(keys) <= {"rank", "step", "device"}:
         table = table.sort_values("total_ns", ascending=False, kind="stable")
     return run._label(schema.in_ms(table), by=list(keys))
-
-
-def group_keys(by: str | Sequence[str], allowed: Sequence[str], function: str) -> tuple[str, ...]:
-    """A `by=` argument, checked."""
-    keys = tuple(dict.fromkeys(by)) if isinstance(by, list | tuple) else (str(by),)
-    if not keys or not set(keys) <= set(allowed):
-        raise TracekitError(f"{function} cannot group by {by!r}. Use: {', '.join(allowed)}.")
-    return keys
 
 
 def _descriptions(keys: tuple[str, ...]) -> list[str]:

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 
 from tracekit import schema
+from tracekit.analysis.arguments import of_runs
 from tracekit.errors import TracekitError
 from tracekit.run import Run
 from tracekit.traces import Numbers, RankTrace
 
 
+@of_runs
 def memory_usage(run: Run, *, ranks: Numbers = None, max_points: int | None = None) -> pd.DataFrame:
     """Allocated and reserved bytes after each allocator event, per rank and device.
 
@@ -21,6 +23,7 @@ def memory_usage(run: Run, *, ranks: Numbers = None, max_points: int | None = No
     return run._label(schema.concat(gather(levels, max_points, ranks=ranks)).copy())
 
 
+@of_runs
 def memory_peak(run: Run, *, ranks: Numbers = None) -> pd.DataFrame:
     """The blocks that were live at each GPU's peak, by source line. It needs a snapshot."""
     table = run._traces.table(live_blocks, ranks=ranks)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from tracekit import hardware
 
+ABOVE_PEAK = "the logged TFLOP/s is above the peak, so it is wrong"
 _HIGHEST_PEAK = max(rate for gpu in hardware.GPUS.values() for rate in gpu.tflops.values())
 
 
@@ -75,17 +76,17 @@ def with_mfu(
     against = f"{gpu.name if gpu else ''} dense {precision}{assumed} peak of {peak:,g} TFLOP/s"
     reasons = {
         "the GPU or its peak is unknown; give tk.load a gpu=": np.full(len(table), np.isnan(peak)),
-        "no usable TFLOP/s was logged, and the config does not give it": rate.isna(),
+        "no usable TFLOP/s was logged, and a step's FLOPs are unknown": rate.isna(),
         f"logged TFLOP/s over the {against}": from_log,
         f"TFLOP/s from the config over the {against}": rate.notna(),
     }
-    flag = "the logged TFLOP/s is above the GPU's peak"
     return table.assign(
         mfu_pct=100 * rate / peak,
         mfu_basis=np.select(list(reasons.values()), list(reasons), ""),
         note=table["note"]
         .astype(object)
         .mask(
-            impossible, table["note"].fillna("").map(lambda note: f"{note}; {flag}".lstrip("; "))
+            impossible,
+            table["note"].fillna("").map(lambda note: f"{note}; {ABOVE_PEAK}".lstrip("; ")),
         ),
     )

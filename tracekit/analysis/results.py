@@ -31,6 +31,7 @@ STEP_STATS = Table(
         "std": ("float64", "population standard deviation"),
         "p95": ("float64", "95th percentile, interpolated linearly"),
         "p99": ("float64", "99th percentile"),
+        "overall": ("float64", "of a rate: all work over all time, so that stalls count in full"),
         "source": (TEXT, "logged or profiled"),
         "phase": (TEXT, "prefill, decode or mixed, in a server; phases are never pooled"),
         "note": (TEXT, "what to know before quoting it, or why it is NA"),
@@ -66,8 +67,9 @@ STRAGGLERS = Table(
         "rank": _GPU["rank"],
         "wait_ms": ("float64", "how long it waited"),
         "caused_wait_ms": ("float64", "how long others waited for it, summed over them"),
+        "steps": ("Int64", "the steps that those two are summed over; NA for a whole trace"),
         "straggler": ("bool", "whether it is accused"),
-        "cause": (TEXT, "slower_kernels, more_work, late_host or unknown"),
+        "cause": (TEXT, "slower_kernels, more_work, host_late or unknown"),
         "extra_compute_ms": ("float64", "its compute in a step, less the other ranks' median"),
         "extra_idle_ms": ("float64", "the same for idle time"),
         "matched_calls": ("int64", "its calls that were found on other ranks"),
@@ -125,11 +127,11 @@ COMPARE = Table(
 COMPARE_STEPS = Table(
     {
         "metric": STEP_STATS.columns["metric"],
-        **{side: ("float64", f"the mean in run {side}") for side in "ab"},
+        **{side: ("float64", f"run {side}'s mean, or overall rate") for side in "ab"},
         "ratio": ("float64", "b over a"),
         "low": ("float64", "the lower end of its 95% confidence interval"),
         "high": ("float64", "the upper end"),
-        "verdict": (TEXT, "different, within noise or too few steps"),
+        "verdict": (TEXT, "different, within noise, too few steps or no steps in common"),
         **{f"{side}_count": ("int64", f"steps counted in run {side}") for side in "ab"},
         **{name: STEP_STATS.columns[name] for name in ("source", "phase")},
     }

@@ -8,8 +8,8 @@ import pandas as pd
 
 from tracekit import hardware, intervals, schema
 from tracekit.analysis import results
+from tracekit.analysis.arguments import choose_steps, of_runs
 from tracekit.analysis.exclusive import HOST_COPY
-from tracekit.analysis.gpu_time import choose_steps
 from tracekit.analysis.op_models import Work, work
 from tracekit.run import Run
 from tracekit.traces import Numbers, RankTrace
@@ -23,6 +23,7 @@ _TF32 = re.compile(r"tf32|xf32|tensorop_s1688")
 _FP8 = re.compile(r"nvjet_(?:sm\d+_)?[qr]{2}|_(?:F8|B8)|e4m3|e5m2")
 
 
+@of_runs
 def roofline(
     run: Run,
     *,

@@ -7,8 +7,8 @@ import pandas as pd
 
 from tracekit import metrics, schema
 from tracekit.analysis import results
-from tracekit.analysis.gpu_time import choose_steps
-from tracekit.analysis.mfu import with_mfu
+from tracekit.analysis.arguments import choose_steps, of_runs
+from tracekit.analysis.mfu import ABOVE_PEAK, with_mfu
 from tracekit.errors import TracekitError
 from tracekit.logged import Logged, check_config
 from tracekit.run import Run
@@ -20,8 +20,10 @@ EXCLUSION_DEFAULTS = {"exclude_start_steps": 5, "exclude_post_profiling_steps": 
 # A spike is this far above the median, and this many robust standard deviations.
 _SPIKE_SHARE, _SPIKE_DEVIATIONS = 0.2, 5
 _MAD_TO_STD = 1.4826
+_RATES = ("tflops_per_gpu", "tokens_per_s_per_gpu", "mfu_pct")
 
 
+@of_runs
 def step_times(
     run: Run,
     *,
@@ -36,6 +38,7 @@ def step_times(
     `source` is "logged" or "profiled"; by default logged where there are logs, unless `ranks`
     are chosen. Of logged steps the first `exclude_start_steps` (5) are excluded, then the
     profiling window and `exclude_post_profiling_steps` (2) more. The run's config may set both.
+    Of profiled steps none are, unless `exclude_start_steps` is given here.
     """
     limits = exclusion(run, exclude_start_steps, exclude_post_profiling_steps)
     if source not in (None, "logged", "profiled"):
@@ -50,6 +53,10 @@ def step_times(
             table = table[table["step"].isin(chosen)]
     else:
         table = _profiled_times(run, ranks, steps)
+        warm_up = np.unique(run.steps["step"])[: exclude_start_steps or 0]
+        table["excluded"] = (
+            table["excluded"].astype(object).mask(table["step"].isin(warm_up), "warm-up")
+        )
     config = run._logged.config
     tokens = config.get("global_batch_size", 0) * config.get("seq_length", 0)
     if "batch" in table:  # It may grow during the run.
@@ -57,7 +64,11 @@ def step_times(
             "seq_length", 0
         )
     rate = 1e3 * tokens / (config.get("world_size") or np.nan) / table["step_ms"]
-    rate = rate.where(np.isfinite(rate) & (rate > 0))
+    # A user's own marker may cover any part of a batch.
+    marked = any(part.recipe.options.step_pattern for part in run._parts())
+    rate = rate.where(
+        np.isfinite(rate) & (rate > 0) & ((table["source"] == "logged") | (not marked))
+    )
     table = table.assign(
         tokens_per_s_per_gpu=rate.fillna(table.get("tokens_per_s_per_gpu", np.nan)),
         spike=_spikes(table),
@@ -65,6 +76,7 @@ def step_times(
     return run._label(results.STEP_TIMES.build(with_mfu(table, config, run._gpu)))
 
 
+@of_runs
 def step_stats(
     run: Run,
     *,
@@ -188,6 +200,12 @@ def _spikes(table: pd.DataFrame) -> np.ndarray:
     return spike
 
 
+def overall_rate(times: pd.DataFrame, metric: str) -> float:
+    """All work over all time. A plain mean of rates would hide a stall."""
+    known = times[np.isfinite(times[metric])]
+    return float(np.average(known[metric], weights=known["step_ms"]))
+
+
 def summarise(times: pd.DataFrame) -> pd.DataFrame:
     kept = times[times["excluded"].isna()]
     source = times["source"].iloc[0] if len(times) else None
@@ -196,7 +214,7 @@ def summarise(times: pd.DataFrame) -> pd.DataFrame:
         why = (
             f"no step remains of {len(times)} ({reasons})" if len(times) else "the run has no steps"
         )
-        return results.STEP_STATS.from_rows([("step_ms", 0, *[np.nan] * 7, source, None, why)])
+        return results.STEP_STATS.from_rows([("step_ms", 0, *[np.nan] * 8, source, None, why)])
     rows = []
     for _, same in kept.groupby("phase", observed=True, dropna=False):
         for metric in (*metrics.METRICS, "mfu_pct"):
@@ -208,10 +226,13 @@ def summarise(times: pd.DataFrame) -> pd.DataFrame:
                     notes += [f"includes {plural(same['spike'].sum(), 'spike')}"] * int(
                         same["spike"].any()
                     )
+                elif metric == "tflops_per_gpu":
+                    notes += [ABOVE_PEAK] * any(ABOVE_PEAK in n for n in same["note"].dropna())
                 elif metric == "mfu_pct":
                     notes += same["mfu_basis"][same[metric].notna()].unique().tolist()
                 centre = len(values), values.mean(), np.median(values)
                 spread = values.min(), values.max(), values.std(), *np.percentile(values, [95, 99])
-                about = source, same["phase"].iloc[0], "; ".join(notes) or None
+                overall = overall_rate(same, metric) if metric in _RATES else np.nan
+                about = overall, source, same["phase"].iloc[0], "; ".join(notes) or None
                 rows.append((metric, *centre, *spread, *about))
     return results.STEP_STATS.from_rows(rows)

@@ -5,6 +5,7 @@ import pandas as pd
 
 from tracekit import schema
 from tracekit.analysis import results, waiting
+from tracekit.analysis.arguments import of_runs
 from tracekit.analysis.collectives import matched_calls
 from tracekit.analysis.kernels import sum_durations
 from tracekit.analysis.typical import Scope, scopes, whole_traces
@@ -14,6 +15,7 @@ from tracekit.traces import Numbers
 _SLOWER = 1.05  # A GPU is slow when its typical kernel takes this much longer than elsewhere.
 
 
+@of_runs
 def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.DataFrame:
     """A row per rank, worst first: how long it waited, and how long others waited for it.
 
@@ -49,6 +51,9 @@ def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.
     table["note"] = schema.text(np.select(list(notes.values()), range(3), -1), list(notes))
     accused = waiting.blame(run, typical[0]).straggler_ms.index if typical else []
     table = table.join(_extra_time(typical[0])) if typical else table
+    if typical and typical[0].per_step:
+        windows = pd.concat([scope.windows for scope in typical])
+        table["steps"] = windows.groupby("rank")["step"].nunique()
     table["straggler"] = table.index.isin(accused)
     table["cause"] = pd.Series(
         {rank: cause(run, rank, typical[0]) for rank in accused}, dtype=object
@@ -77,7 +82,7 @@ def cause(run: Run, rank: int, scope: Scope) -> str:
     if extra.isna().any():
         return "unknown"
     if extra["extra_idle_ms"] > extra["extra_compute_ms"]:
-        return "late_host"
+        return "host_late"
     per_rank = zip(run.ranks, run._traces.reduce(sum_durations, ("name",), None), strict=True)
     sums = schema.concat([table.assign(rank=number) for number, table in per_rank])
     sums = sums[~sums["category"].isin(["communication", "memory"])]

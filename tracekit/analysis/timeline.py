@@ -1,5 +1,7 @@
 """One rank's GPU work as bars in lanes, thinned to what a browser can draw."""
 
+from numbers import Integral
+
 import numpy as np
 import pandas as pd
 
@@ -24,7 +26,9 @@ def timeline(
     if not run.ranks:
         return run._label(pd.DataFrame(columns=_COLUMNS))
     rank = run.ranks[0] if rank is None else rank
-    if window_ms is not None and not window_ms[0] < window_ms[1]:
+    if not all(number is None or isinstance(number, Integral) for number in (rank, step)):
+        raise TracekitError("A timeline is of one rank and at most one step, each a whole number.")
+    if window_ms is not None and not (np.shape(window_ms) == (2,) and window_ms[0] < window_ms[1]):
         raise TracekitError(f"window_ms must be (start, end), not {window_ms!r}.")
     ((bars, facts),) = run._traces.map(_bars, step, window_ms, ranks=rank)
     return run._label(bars, rank=rank, step=step, **facts)

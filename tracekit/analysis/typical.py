@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tracekit.analysis.gpu_time import choose_steps, gpu_time
+from tracekit.analysis.gpu_time import gpu_time, overlap_pct
 from tracekit.errors import TracekitError
 from tracekit.run import Run
 from tracekit.traces import Numbers
+
+WINDOW = ["rank", "device", "step"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,14 @@ class Scope:
     def unit(self) -> str:
         return " ".join(filter(None, [self.phase, "step" if self.per_step else "whole trace"]))
 
+    @property
+    def steps(self) -> list[int] | None:
+        return self.windows["step"].unique().tolist() if self.per_step else None
+
+    @property
+    def overlap_pct(self) -> float:
+        return float(overlap_pct(self.mean("exposed_comm_ms"), self.mean("comm_ms")))
+
     def mean(self, column: str) -> float:
         return float((self.windows[column] * self.windows["weight"]).sum())
 
@@ -34,13 +44,12 @@ class Scope:
 
         A weighted sum is then a mean per GPU and step. Whole-trace rows have NA for their step.
         """
-        keys = ["rank", "device", "step"]
-        return table.astype({"step": "Int64"}).merge(self.windows[[*keys, "weight"]], on=keys)
+        return table.astype({"step": "Int64"}).merge(self.windows[[*WINDOW, "weight"]], on=WINDOW)
 
 
 def scopes(run: Run, ranks: Numbers = None, steps: Numbers = None) -> list[Scope]:
     """One scope per phase, the one that takes most time first; none with no GPU work."""
-    table = gpu_time(run, by="step", ranks=ranks, steps=choose_steps(run, steps))
+    table = gpu_time(run, by="step", ranks=ranks, steps=steps)
     table = table[table["complete"]].astype({"step": "Int64"})
     if table.empty and steps is not None:
         raise TracekitError("None of those steps is complete. See run.steps for why.")
@@ -54,6 +63,15 @@ def scopes(run: Run, ranks: Numbers = None, steps: Numbers = None) -> list[Scope
         weight = 1 / (devices * ranks_of_step * same["step"].nunique())
         found.append(Scope(same.assign(weight=weight), True, None if pd.isna(phase) else phase))
     return sorted(found, key=lambda scope: -scope.windows["span_ms"].sum())
+
+
+def all_ranks(run: Run, scope: Scope) -> Scope:
+    """The same steps on every rank."""
+    if scope.windows["rank"].nunique() == len(run.ranks):
+        return scope
+    if not scope.per_step:
+        return whole_traces(run)
+    return next(other for other in scopes(run, steps=scope.steps) if other.phase == scope.phase)
 
 
 def whole_traces(run: Run, ranks: Numbers = None) -> Scope:

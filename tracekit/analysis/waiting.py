@@ -8,7 +8,7 @@ import pandas as pd
 from tracekit import hardware, intervals, schema
 from tracekit.analysis.calls import exposure, rank_calls
 from tracekit.analysis.collectives import matched_calls
-from tracekit.analysis.typical import Scope
+from tracekit.analysis.typical import WINDOW, Scope, all_ranks
 from tracekit.run import Run
 
 # A transfer of at least this size is slow when it takes twice as long as the same one in a
@@ -34,31 +34,35 @@ def in_scope(calls: pd.DataFrame, scope: Scope) -> pd.DataFrame:
 
 
 def blame(run: Run, scope: Scope) -> Blame:
-    calls = in_scope(run._remember(_with_exposure), scope).fillna({"step": -1})
-    cost = calls["weight"] / schema.NS_PER_MS
+    """All ranks are the evidence, whichever of them the scope takes the costs over."""
+    everyone = all_ranks(run, scope)
+    calls = in_scope(run._remember(_with_exposure), everyone)
+    chosen = scope.windows[WINDOW].assign(chosen=scope.windows["weight"])
+    calls = calls.merge(chosen, "left", WINDOW).fillna({"step": -1, "chosen": 0.0})
+    cost = calls["chosen"] / schema.NS_PER_MS
     # What each rank waited for each other one in each step, and was itself delayed by its links.
     waits = calls.assign(ms=calls["exposed_wait_ns"] / schema.NS_PER_MS).dropna(subset="last")
     waits = waits.groupby(["step", "rank", "last"], as_index=False).agg(
-        ms=("ms", "sum"), weight=("weight", "first")
+        ms=("ms", "sum"), weight=("weight", "first"), chosen=("chosen", "first")
     )
     slowed = calls.groupby(["step", "rank"])["exposed_excess_ns"].sum() / schema.NS_PER_MS
     passed_on = _passed_on(waits, slowed)
-    slow_ms = (calls["exposed_excess_ns"] * cost).sum() + (passed_on * waits["weight"]).sum()
+    slow_ms = (calls["exposed_excess_ns"] * cost).sum() + (passed_on * waits["chosen"]).sum()
     waits["ms"] -= passed_on
     # Faster links shorten a step by no more than they spare its worst-hit rank.
     slow_ms = min(slow_ms, slowed.groupby("step").max().mean() if len(slowed) else 0.0)
 
     caused = (waits["ms"] * waits["weight"]).groupby(waits["last"]).sum()
     caused = caused.drop(run._truncated_ranks(), errors="ignore")
-    typical = (caused.sum() - caused) / max(scope.windows["rank"].nunique() - 1, 1)
+    typical = (caused.sum() - caused) / max(everyone.windows["rank"].nunique() - 1, 1)
     suspects = caused[caused >= _STRAGGLER_RATIO * typical].sort_values(ascending=False)
     accused = {}
     for rank in suspects.index[suspects > 0]:
         direct = waits["last"] == rank
         delayed = waits[direct].groupby(["step", "rank"])["ms"].sum()
         charged = waits["ms"].where(direct, _passed_on(waits, delayed))
-        if (total := (charged * waits["weight"]).sum()) >= _STRAGGLER_SHARE * scope.span_ms:
-            accused[int(rank)] = total
+        if (charged * waits["weight"]).sum() >= _STRAGGLER_SHARE * everyone.span_ms:
+            accused[int(rank)] = (charged * waits["chosen"]).sum()
             waits["ms"] -= charged
     return Blame(calls[calls["excess_ns"] > 0], float(slow_ms), pd.Series(accused, dtype=float))
 

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from tracekit.classify.rules import CATEGORIES
@@ -24,6 +24,7 @@ class Rule:
 
     category: str
     name: str | None = None
+    _: KW_ONLY
     op: str | None = None
     label: str | None = None
 

@@ -35,14 +35,14 @@ def commands() -> None:
 
 @commands.command()
 @path_arguments
-@click.option("--json", "as_json", is_flag=True, help="For scripts. Several workers give a list.")
+@click.option("--json", "as_json", is_flag=True, help="As JSON, for scripts.")
 @load_options
 def summary(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Print the step time, where it goes, what to try, and any problems."""
     runs = load_all(paths, options)
     if as_json:
-        data = [machine.summary_data(run) for run in runs]
-        click.echo(json.dumps(data if len(data) > 1 else data[0], indent=2, allow_nan=False))
+        data = {"runs": [machine.summary_data(run) for run in runs]}
+        click.echo(json.dumps(data, indent=2, allow_nan=False))
     else:
         click.echo("\n\n".join(terminal.summary(answer.opening(run)) for run in runs))
 
@@ -85,15 +85,17 @@ def report(
     if paths[0].lower().endswith(".ipynb"):
         if len(paths) > 1 or format not in (None, "html") or per_rank or uploading:
             raise click.UsageError("A notebook is exported by itself, as HTML.")
-        target = destination(output or f"{Path(paths[0]).stem}.html", list(paths))
+        target = destination(output or f"{Path(paths[0]).stem}.html", list(paths), ".html")
         notebooks.export_notebook(Path(paths[0]), target)
         _wrote(target)
         return
-    runs, path = load_all(paths, options), Path(output or "report.html")
+    runs, path = load_all(paths, options), output or "report.html"
     written = api.write_report(runs, path, format)
     for run in runs if per_rank else []:
         written += api.write_per_rank(run, path, format, max_reports)
     _wrote(*written)
+    if max_reports and (left := sum(len(run.ranks[max_reports:]) for run in runs)):
+        click.echo(f"--max-reports left out {plural(left, 'rank')}.")
     if uploading:
         run_id = upload(runs, written, run_id=mlflow_run_id, traces=mlflow_traces, logs=mlflow_logs)
         click.echo(f"Uploaded to MLflow run {run_id}")
@@ -151,8 +153,11 @@ def steps(paths: tuple[str, ...], output: str | None, **options: Any) -> None:
     run = load_one(paths, options)
     click.echo(terminal.step_summary(run))
     if output:
-        text = json.dumps(training_report(run), indent=2, allow_nan=False)
-        with whole_file(destination(output, run.files["path"].tolist())) as scratch:
+        data = training_report(run)
+        if not data["steps"]:
+            _show_warning(f"{output} holds logged steps only, and this run has none.")
+        text = json.dumps(data, indent=2, allow_nan=False)
+        with whole_file(destination(output, run.files["path"].tolist(), ".json")) as scratch:
             scratch.write_text(text + "\n", encoding="utf-8")
         _wrote(output)
 
@@ -183,11 +188,10 @@ def compare(a: str, b: str, output: str | None, fail_above: float | None, **opti
 
 @commands.command(name="cache")
 @click.argument("action", type=click.Choice(["show", "clear"]), default="show")
-@click.option("--clear", is_flag=True, help="The same as the action clear.")
-def cache_command(action: str, clear: bool) -> None:
+def cache_command(action: str) -> None:
     """Show the cache of parsed traces, or clear it."""
     folder = cache_path()
-    if clear or action == "clear":
+    if action == "clear":
         cache.evict(folder, cap=0)
     sizes = [status.st_size for _, status in cache.entries(folder)]
     used = f"{sum(sizes) / 1e6:,.1f} MB of at most {limits.CACHE_BYTES.value / 1e6:,.0f} MB"

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
@@ -86,6 +87,8 @@ def serve(folder: Path, port: int, say: Any) -> NoReturn:
         "ServerApp.open_browser": False,
         "ServerApp.allow_root": os.geteuid() == 0,
         "ServerApp.log_level": "WARN",
+        # Any user of the node could listen to a kernel's TCP ports.
+        "KernelManager.transport": "ipc",
         # These would reach for the internet.
         "LabApp.news_url": "None",
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
@@ -97,7 +100,12 @@ def serve(folder: Path, port: int, say: Any) -> NoReturn:
         "jupyterlab",
         *(f"--{key}={value}" for key, value in options.items()),
     ]
-    os.execve(sys.executable, command, os.environ | {"JUPYTER_TOKEN": token})
+    # Sockets need a short path on a local disk, which a cluster's home folder may not be.
+    sockets = tempfile.mkdtemp(
+        prefix="tracekit-lab-", dir="/tmp" if os.access("/tmp", os.W_OK) else None
+    )
+    settings = {"JUPYTER_TOKEN": token, "JUPYTER_RUNTIME_DIR": sockets}
+    os.execve(sys.executable, command, os.environ | settings)
 
 
 def export_notebook(source: Path, target: Path) -> None:

@@ -18,7 +18,7 @@ from tracekit.reporting.api import as_runs, write_report
 from tracekit.run import Run
 from tracekit.text import clip, printable
 
-_STATISTICS = ("mean", "median", "min", "max", "std", "p95", "p99", "count")
+_STATISTICS = ("mean", "median", "min", "max", "std", "p95", "p99", "overall", "count")
 _TIMES = ("compute_ms", "exposed_comm_ms", "exposed_memory_ms", "idle_ms", "comm_ms")
 _SLOWEST_BYTES_PER_S = 1 << 20
 _TRACE_FORMATS = ("kineto", "nsys", "nsys-rep", "chakra-json", "chakra-proto", "snapshot")
@@ -176,8 +176,7 @@ def _metrics(run: Run) -> dict[str, float]:
             "gpu_time" if scope.per_step else "whole_trace"
         )
         found |= {f"{prefix}/{name}": scope.mean(name) for name in _TIMES}
-        exposed = scope.mean("exposed_comm_ms") / (scope.mean("comm_ms") or np.nan)
-        found[f"{prefix}/overlap_pct"] = 100 * (1 - exposed)
+        found[f"{prefix}/overlap_pct"] = scope.overlap_pct
     return {key: float(value) for key, value in found.items() if np.isfinite(value)}
 
 

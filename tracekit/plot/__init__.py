@@ -1,4 +1,4 @@
-"""DataFrame -> plotly Figure. `tk.plot.NAME` draws the result of `tk.NAME`, and never shows it."""
+"""DataFrame -> plotly Figure. Where there is a `tk.NAME`, `tk.plot.NAME` draws its result."""
 
 from tracekit.plot.causes import collectives, findings, heatmap, idle_causes, stragglers, waiting
 from tracekit.plot.chakra import chakra_breakdown, chakra_chain
@@ -28,3 +28,7 @@ __all__ = [
     "timeline",
     "waiting",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

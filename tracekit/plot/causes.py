@@ -31,7 +31,7 @@ _IDLE = {
 
 def heatmap(table: pd.DataFrame, metric: str = "exposed_comm_ms") -> go.Figure:
     """A column of `tk.gpu_time(run, by="step")`, by rank and step."""
-    style.require(table, "gpu_time", "rank", "step")
+    style.require(table, "gpu_time", "rank", "step", call='gpu_time(run, by="step")')
     if metric not in table:
         raise TracekitError(f"The table has no column {metric!r}. Use: {', '.join(BUCKET_NAMES)}.")
     name = BUCKET_NAMES.get(metric, metric)
@@ -115,7 +115,7 @@ def waiting(table: pd.DataFrame) -> go.Figure:
     )
 
 
-def stragglers(table: pd.DataFrame, top: int = 16) -> go.Figure:
+def stragglers(table: pd.DataFrame, *, top: int = 16) -> go.Figure:
     """The ranks that others waited for most."""
     style.require(table, "stragglers", "rank", "caused_wait_ms", "cause")
     title, shown = "Waiting caused by each rank", table.dropna(subset="caused_wait_ms").head(top)

@@ -15,7 +15,7 @@ _MEASURES = {
 _VOLUME = {"bytes": ("volume, summed over ranks (MB)", "MB", 1e-6)}
 
 
-def chakra_breakdown(table: pd.DataFrame, top: int = 15) -> go.Figure:
+def chakra_breakdown(table: pd.DataFrame, *, top: int = 15) -> go.Figure:
     """The first `top` rows: by volume for communication, else by time where known, else count."""
     style.require(table, "chakra_breakdown", "count", "total_ms", "bytes")
     keys = list(table.columns[: table.columns.get_loc("count")])
@@ -32,13 +32,13 @@ def chakra_breakdown(table: pd.DataFrame, top: int = 15) -> go.Figure:
     return style.bars(table, title, axis, style.row_labels(shown[keys]), values, unit, colour)
 
 
-def chakra_chain(table: pd.DataFrame, top: int = 12) -> go.Figure:
+def chakra_chain(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     """What the longest chain of all ranks is made of."""
-    style.require(table, "chakra_chain", "rank", "name", "dur_ms", "total_ms")
+    style.require(table, "chakra_chain", "rank", "name", "dur_ms", "cumulative_ms")
     if table.empty:
         why = "Nodes have no durations. Load the Kineto trace of the same process with them."
         return style.blank(table, "Longest dependency chain", why)
-    rank = table["rank"].iloc[table["total_ms"].argmax()]
+    rank = table["rank"].iloc[table["cumulative_ms"].argmax()]
     own = table[table["rank"] == rank]
     parts = own.groupby("name", observed=True)["dur_ms"].sum().nlargest(top)
     title = (

@@ -9,9 +9,9 @@ from tracekit.plot import style
 _WORTH_DRAWING = 0.001  # Of the modelled time. Tiny ops would stretch the axes over ten decades.
 
 
-def compare(table: pd.DataFrame, top: int = 12) -> go.Figure:
+def compare(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     """A waterfall from one step time to the other, through the `top` largest differences."""
-    style.require(table, "compare", "part", "a_ms", "b_ms", "delta_ms", "per")
+    style.require(table, "compare", "part", "a_ms", "b_ms", "delta_ms", "per", call="compare(a, b)")
     first, last = table["a_ms"].sum(), table["b_ms"].sum()
     shown = table.head(top).sort_values("delta_ms", ascending=False, kind="stable")
     names, deltas = style.labels(shown["part"], 60), shown["delta_ms"].tolist()
@@ -25,6 +25,7 @@ def compare(table: pd.DataFrame, top: int = 12) -> go.Figure:
     unit = table["per"].iloc[0]
     unit = unit if unit == "whole trace" else f"profiled {unit}"
     title = f"From {first:,.2f} ms to {last:,.2f} ms, per GPU and {unit}"
+    title += f", by {' and '.join(table.attrs['by'])}" if "by" in table.attrs else ""
     reach = max(np.ptp(levels), 0.01 * first)
     low = max(levels.min() - 0.3 * reach, 0)
     note = "the axis does not start at 0" if low else ""
@@ -57,7 +58,7 @@ def compare(table: pd.DataFrame, top: int = 12) -> go.Figure:
     return style.name_rows(fig, [f"<b>{a}</b>", *names, f"<b>{b}</b>"])
 
 
-def roofline(table: pd.DataFrame, top: int = 300) -> go.Figure:
+def roofline(table: pd.DataFrame, *, top: int = 300) -> go.Figure:
     """Each op's rate against its FLOPs per byte, under the GPU's roofs. Area is GPU time."""
     style.require(table, "roofline", "family", "gflop", "bytes", "tflops", "total_ms")
     note, shown = table.attrs.get("note", ""), table[table["gflop"] > 0].head(top)

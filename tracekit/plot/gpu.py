@@ -48,7 +48,7 @@ def _by_step(table: pd.DataFrame) -> go.Figure:
     return style.whole_ticks(fig.update_layout(barmode="stack"), means.index)
 
 
-def kernel_breakdown(table: pd.DataFrame, top: int = 20) -> go.Figure:
+def kernel_breakdown(table: pd.DataFrame, *, top: int = 20) -> go.Figure:
     """The first `top` rows as bars, coloured by category where the table has one."""
     style.require(table, "kernel_breakdown", "count", "total_ms", "mean_ms", "pct")
     keys = table.attrs.get("by") or list(table.columns[: table.columns.get_loc("count")])

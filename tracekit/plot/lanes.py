@@ -1,14 +1,17 @@
 """The timeline of one rank."""
 
 import plotly.graph_objects as go
+from plotly.colors import hex_to_rgb
 
 from tracekit.analysis import timeline as analysis
+from tracekit.analysis.arguments import of_runs
 from tracekit.plot import style
 from tracekit.run import Run
 
 _MAX_STEP_LINES = 30
 
 
+@of_runs
 def timeline(
     run: Run,
     rank: int | None = None,
@@ -41,7 +44,7 @@ def timeline(
             width=0.7,
             orientation="h",
             name=category,
-            marker={"color": style.COLOURS[category], "line": {"width": 0}},
+            marker={"color": _unrounded(style.COLOURS[category]), "line": {"width": 0}},
             hovertext=style.labels(own["label"], 70),
             customdata=1000 * own["dur_ms"].to_numpy(),
             hovertemplate="%{hovertext}<br>%{customdata:,.1f} µs at %{base:,.3f} ms",
@@ -55,3 +58,8 @@ def timeline(
             )  # fmt: skip
     fig.update_layout(barmode="overlay", showlegend=True).update_xaxes(range=facts["range_ms"])
     return style.name_rows(fig, lanes).update_yaxes(fixedrange=True)
+
+
+def _unrounded(colour: str) -> str:
+    """Plotly widens an opaque bar to a whole pixel, so that a row of slivers would look solid."""
+    return "rgba({}, {}, {}, 0.99)".format(*hex_to_rgb(colour))

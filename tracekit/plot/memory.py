@@ -45,7 +45,7 @@ def memory_usage(table: pd.DataFrame) -> go.Figure:
     return fig.update_yaxes(rangemode="tozero")
 
 
-def memory_peak(table: pd.DataFrame, top: int = 12) -> go.Figure:
+def memory_peak(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     """What was live at the peak of the GPU whose peak is highest."""
     style.require(table, "memory_peak", "rank", "device", "line", "bytes")
     if table.empty:

@@ -42,6 +42,8 @@ VOCABULARY: dict[str, tuple[type | tuple[type, ...], tuple[str, ...]]] = {
     "expert_parallel_size": (int, _model("expert_model_parallel_size")),
     "expert_tensor_parallel_size": (int, _model("expert_tensor_parallel_size")),
     "data_parallel_size": (int, ("data_parallel_size",)),
+    **{key: (bool, (key, f"ddp.{key}")) for key in ("overlap_grad_reduce", "overlap_param_gather")},
+    **{key: (bool, _model(key)) for key in ("tp_comm_overlap", "overlap_moe_expert_parallel_comm")},
     "use_tp_pp_dp_mapping": (bool, ("use_tp_pp_dp_mapping", "dist.use_tp_pp_dp_mapping")),
     "world_size": (int, ("world_size", f"{_ARGS}.num_gpus", f"{_ARGS}.world_size")),
     "num_nodes": (int, ("nnodes",)),
@@ -96,6 +98,9 @@ VOCABULARY: dict[str, tuple[type | tuple[type, ...], tuple[str, ...]]] = {
     "profiling_enabled": (bool, ()),
 }
 _PRECISIONS = ("fp4", "fp8", "bf16", "fp16")
+# The two left out only serve to work out others.
+PUBLIC = [key for key in VOCABULARY if key not in ("group_query_attention", "model_seq_length")]
+CHOICES = {"precision": (*_PRECISIONS, "tf32", "fp32"), "profiler": ("torch", "nsys")}
 _ANY_PROFILER = (
     *("profile", "profiling.use_nsys_profiler", "profiling.use_pytorch_profiler"),
     *("test_definition.nsys.enable", f"{_ARGS}.enable_nsys", f"{_ARGS}.pytorch_profiler"),

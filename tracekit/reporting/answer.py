@@ -8,6 +8,7 @@ from tracekit.analysis.findings import findings
 from tracekit.analysis.gpu_time import BUCKET_NAMES
 from tracekit.analysis.kernels import kernel_breakdown
 from tracekit.analysis.memory import memory_usage
+from tracekit.analysis.mfu import ABOVE_PEAK
 from tracekit.analysis.step_time import step_stats
 from tracekit.analysis.typical import Scope, scopes
 from tracekit.problems import digest
@@ -23,7 +24,7 @@ _RATES = {"tokens_per_s_per_gpu": "{:,.0f} tokens/s", "tflops_per_gpu": "{:,.1f}
 
 def opening(run: Run) -> Chapter:
     run._traces.prefetch(passes.SUMMARY)
-    typical = scopes(run)
+    typical, found = scopes(run), _findings(run)
     return Chapter(
         title=run.name,
         facts=run._facts(),
@@ -35,15 +36,16 @@ def opening(run: Run) -> Chapter:
             *_largest(run),
             *_memory(run),
         ],
-        findings=_findings(run),
+        findings=found[:_MOST_FINDINGS],
+        more_findings=len(found[_MOST_FINDINGS:]),
         shares=[_share(scope) for scope in typical],
         problems=digest(run._problems),
     )
 
 
 def _findings(run: Run) -> list[dict[str, Any]]:
-    """The first few. Doubts that cost nothing are left to the list of problems."""
-    table = findings(run).dropna(subset="cost_ms").head(_MOST_FINDINGS)
+    """Doubts that cost nothing are left to the list of problems."""
+    table = findings(run).dropna(subset="cost_ms")
     return [
         row | {"cost": f"up to {ms(row['cost_ms'])} ({row['cost_pct']:.0f}% of the {row['per']})"}
         for row in table.to_dict("records")
@@ -55,7 +57,8 @@ def step_time(run: Run) -> list[str]:
     sentences = []
     for row in stats[stats["metric"] == "step_ms"].to_dict("records"):
         if not row["count"]:
-            sentences.append(f"No step time: {row['note']}.")
+            hint = " --exclude-start-steps 1 would count more." * ("warm-up" in row["note"])
+            sentences.append(f"No step time: {row['note']}.{hint}")
             continue
         kind = "" if pd.isna(row["phase"]) else f"{row['phase']} "
         basis = plural(row["count"], f"{row['source']} step")
@@ -63,11 +66,14 @@ def step_time(run: Run) -> list[str]:
             basis = f"mean of {basis}; median {ms(row['median'])}, p95 {ms(row['p95'])}"
         caveat = "" if pd.isna(row["note"]) else f" Note: {row['note']}."
         sentences.append(f"A {kind}step takes {ms(row['mean'])} ({basis}).{caveat}")
-    means = stats.groupby("metric", observed=True)["mean"].first()
+    sound = stats[[ABOVE_PEAK not in str(note) for note in stats["note"]]]
+    means = sound.groupby("metric", observed=True)["overall"].first()
     rates = [form.format(means[metric]) for metric, form in _RATES.items() if metric in means]
     sentences += [f"Per GPU that is {' and '.join(rates)}."] * bool(rates)
+    if "tflops_per_gpu" in means and run._gpu is None:
+        sentences.append("For MFU, name the GPU with --gpu (gpu=).")
     mfu = stats[stats["metric"] == "mfu_pct"].head(1)
-    return sentences + [f"MFU is {row.mean:.1f}% ({row.note})." for row in mfu.itertuples()]
+    return sentences + [f"MFU is {row.overall:.1f}% ({row.note})." for row in mfu.itertuples()]
 
 
 def _overhead(run: Run) -> list[str]:
@@ -95,7 +101,7 @@ def _communication(typical: list[Scope]) -> list[str]:
     per = f"a {scope.unit}" if scope.per_step else "over the whole trace"
     return [
         f"Communication runs for {ms(total)} {per}; compute hides "
-        f"{100 * (1 - exposed / total):.0f}% of it, and {ms(exposed)} is exposed."
+        f"{scope.overlap_pct:.0f}% of it, and {ms(exposed)} is exposed."
     ]
 
 

@@ -38,7 +38,7 @@ def as_runs(run: Run | Sequence[Run]) -> list[Run]:
 
 def write_report(runs: list[Run], path: str | os.PathLike[str], format: str | None) -> list[Path]:
     """Every path that was written. A format that the ending does not name gets its own ending."""
-    given = Path(path)
+    given = _named(path, format)
     ending = given.suffix.lower().lstrip(".")
     if format not in (None, "all", *_WRITERS):
         raise TracekitError(f"format must be html, xlsx, csv or all, not {format!r}.")
@@ -59,15 +59,22 @@ def write_report(runs: list[Run], path: str | os.PathLike[str], format: str | No
             if ending == name
             else Path(f"{stem}.{name}")
         )
-        targets[name] = destination(named, inputs)
+        targets[name] = destination(named, inputs, *(f".{name}" for name in _WRITERS))
     content = _chapters(runs)
     for name, target in targets.items():
         _WRITERS[name](content, target)
     return list(targets.values())
 
 
-def write_per_rank(run: Run, path: Path, format: str | None, most: int | None) -> list[Path]:
-    """A report of each of the first ranks by itself, named after `path`."""
+def _named(path: str | os.PathLike[str], format: str | None) -> Path:
+    """A path that ends in a slash is the folder to write in."""
+    inside = str(path).endswith(os.sep) and format != "csv"
+    return Path(path) / "report.html" if inside else Path(path)
+
+
+def write_per_rank(run: Run, output: str, format: str | None, most: int | None) -> list[Path]:
+    """A report of each of the first ranks by itself, named after `output`."""
+    path = _named(output, format)
     stem, ending = (
         (path.stem, path.suffix) if path.suffix.lstrip(".") in _WRITERS else (path.name, "")
     )

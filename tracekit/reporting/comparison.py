@@ -7,9 +7,10 @@ import pandas as pd
 
 import tracekit.plot as plot
 from tracekit.analysis.compare import compare, compare_config, compare_steps, differences
-from tracekit.analysis.step_time import step_times
+from tracekit.analysis.step_time import FEW_STEPS, step_times
 from tracekit.errors import TracekitWarning
 from tracekit.problems import Digest, digest
+from tracekit.reporting.answer import step_time
 from tracekit.reporting.content import Chapter, Chart, Section, Table
 from tracekit.run import Run
 from tracekit.text import clip
@@ -26,7 +27,7 @@ _NOUNS = {"step_ms": "step time", "tokens_per_s_per_gpu": "tokens/s per GPU"}
 
 
 def comparison(a: Run, b: Run, *, detailed: bool = True) -> Chapter:
-    ratios, config = compare_steps(a, b), compare_config(a, b)
+    ratios, config = compare_steps(a, b).dropna(subset="ratio"), compare_config(a, b)
     names = ratios.attrs["runs"]
     facts = {
         side: f"{name} ({run._facts().get('Hardware', 'unknown GPU')})"
@@ -34,6 +35,15 @@ def comparison(a: Run, b: Run, *, detailed: bool = True) -> Chapter:
     }
     result = Chapter(ratios.attrs["run"], facts, ratios.attrs["simulated"])
     result.answer = [_ratio(row, names) for row in ratios.to_dict("records")]
+    if ratios.empty and any(len(step_times(run)) for run in (a, b)):
+        result.answer = [
+            "The runs have no steps of the same source and phase, so there is no ratio.",
+            *(
+                f"{name}: {text}"
+                for name, run in zip(names, (a, b), strict=True)
+                for text in step_time(run)[:1]
+            ),
+        ]
     if unlike := differences(a, b):
         result.problems.append(Digest("warning", "unlike", f"Not like for like: {unlike}."))
     for name, run in zip(names, (a, b), strict=True):
@@ -46,7 +56,10 @@ def comparison(a: Run, b: Run, *, detailed: bool = True) -> Chapter:
 
     if len(ratios):
         times = [step_times(run, source=ratios["source"].iloc[0]) for run in (a, b)]
-        reading = "b over a, with a 95% confidence interval. Noise between jobs is not in it."
+        reading = (
+            "b over a. Given several steps, low and high are its 95% confidence interval, which "
+            "leaves out the noise between jobs."
+        )
         chart = Chart(partial(plot.step_times, times), "Both runs, step by step.")
         result.sections.append(
             Section("Step time", [Table("ratios", "Ratios", ratios, reading, False), chart])
@@ -66,7 +79,10 @@ def comparison(a: Run, b: Run, *, detailed: bool = True) -> Chapter:
     else:
         result.answer.append("Both runs need a GPU trace to show where the gap is.")
     if len(config):
-        reading = "Settings that differ, or that only one run states."
+        reading = (
+            "Settings that differ, or that only one run states. With one that changes the "
+            "workload, the runs are not like for like."
+        )
         result.sections.append(
             Section("Config", [Table("config_differences", "Differences", config, reading, False)])
         )
@@ -80,6 +96,8 @@ def _ratio(row: dict[str, object], names: list[str]) -> str:
     if r["verdict"] != "too few steps":
         interval = f"95% interval {r['low']:.3f} to {r['high']:.3f}"
         interval += ": within noise" * (r["verdict"] == "within noise")
+    if min(r["a_count"], r["b_count"]) < FEW_STEPS:
+        interval += f"; from only {r['b_count']} and {r['a_count']} steps"
     kind = " ".join(str(word) for word in (r["source"], r["phase"]) if pd.notna(word))
     return (
         f"{names[1]} has {r['ratio']:.3f} times the {kind} {_NOUNS[r['metric']]} of {names[0]}: "
@@ -94,7 +112,8 @@ def _gap(parts: pd.DataFrame, names: list[str]) -> list[str]:
         if whole
         else f"In a profiled {parts['per'].iloc[0]}"
     )
-    sentences = [f"{lead}: {ms(parts['b_ms'].sum())} against {ms(parts['a_ms'].sum())}."]
+    a, b = (ms(parts[f"{side}_ms"].sum()) for side in "ab")
+    sentences = [f"{lead}: {names[1]} takes {b}, and {names[0]} {a}."]
     for word, rows in (
         ("more", parts[parts["delta_ms"] > 5e-4]),
         ("less", parts[parts["delta_ms"] < -5e-4]),

@@ -54,6 +54,7 @@ class Chapter:
     simulated: bool = False
     answer: list[str] = field(default_factory=list)
     findings: list[dict[str, Any]] = field(default_factory=list)
+    more_findings: int = 0
     shares: list[Share] = field(default_factory=list)
     problems: list[Digest] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)

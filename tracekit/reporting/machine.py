@@ -23,7 +23,8 @@ def summary_data(run: Run) -> dict[str, Any]:
         "findings": findings(run),
         "problems": run.problems,
     }
-    about = {"name": run.name, "simulated": run.simulated, "ranks": run.ranks, "config": run.config}
+    about: dict[str, Any] = {"name": run.name, "worker": run._worker, "simulated": run.simulated}
+    about |= {"ranks": run.ranks, "config": run.config}
     return about | {name: _rows(table) for name, table in tables.items()}
 
 

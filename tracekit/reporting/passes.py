@@ -21,7 +21,7 @@ SUMMARY: list[Call] = [
 REPORT: list[Call] = [
     *SUMMARY,
     (kernels.sum_durations, (("op",), None)),
-    (idle.delays, ()),
+    (idle.delays, (None,)),
     (memory.levels, (MEMORY_POINTS,)),
     (memory.live_blocks, ()),
 ]

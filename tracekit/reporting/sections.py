@@ -16,6 +16,7 @@ from tracekit.analysis.memory import memory_peak, memory_usage
 from tracekit.analysis.roofline import roofline
 from tracekit.analysis.step_time import step_stats, step_times
 from tracekit.analysis.stragglers import stragglers
+from tracekit.ranks import spell
 from tracekit.reporting import passes
 from tracekit.reporting.answer import opening
 from tracekit.reporting.content import Chapter, Chart, Section, Table
@@ -73,18 +74,22 @@ def _gpu_time(run: Run) -> Items:
     by_rank, by_step = gpu_time(run), gpu_time(run, by="step")
     if by_rank.empty:
         return []
+    # Captures start apart, so over whole traces the ranks differ for no reason of their own.
+    on_all = by_step[by_step["complete"]].groupby("step").size() == len(by_rank)
+    steps = on_all.index[on_all].tolist()
     items: Items = [
         Chart(
-            partial(plot.gpu_time, by_rank),
-            "Each instant from a GPU's first work to its last counts once: as compute if any "
-            "runs, else as exposed communication, else as exposed copies and fills, else as idle.",
+            partial(plot.gpu_time, gpu_time(run, steps=steps) if steps else by_rank),
+            f"Over {f'step {spell(steps)}' if steps else 'the whole trace'}. Each instant counts "
+            "once: as compute if any runs, else as exposed communication, else as exposed copies "
+            "and fills, else as idle.",
         ),
         Table(
             "gpu_time",
-            "GPU time by rank",
+            "GPU time by rank, over the whole trace",
             by_rank,
-            "The four parts add up to the span. Overlap is the share of communication that "
-            "compute hides.",
+            "From each GPU's first work to its last, with any work outside the steps. The four "
+            "parts add up to the span. Overlap is the share of communication that compute hides.",
         ),
     ]
     if len(by_step):
@@ -135,7 +140,13 @@ def _communication(run: Run) -> Items:
         median_busbw_gb_per_s=("busbw_gb_per_s", "median"),
     )
     kinds = kinds.reset_index().sort_values("exposed_ms", ascending=False, ignore_index=True)
-    return [*items, Table("collectives", "Collectives by role", kinds, "Summed over ranks.", False)]
+    reading = (
+        "Summed over ranks. Calls from before the capture have no size, and rows of their own."
+    )
+    return [
+        *items,
+        Table("collectives_by_role", "Collectives by role", kinds, reading, False),
+    ]
 
 
 def _idle(run: Run) -> Items:
@@ -149,7 +160,7 @@ def _idle(run: Run) -> Items:
             partial(plot.idle_causes, causes),
             "Over the whole trace. The host is late when the GPU's next work was not yet launched.",
         ),
-        Table("idle_causes", "Where the host was", ops, "Summed over ranks."),
+        Table("idle_by_op", "Where the host was", ops, "Summed over ranks."),
         Table(
             "launch_delays",
             "Launch delay",
@@ -198,7 +209,7 @@ def _kernels(run: Run) -> Items:
         "Work counts for the innermost op around its launch. Graph replays and work from before "
         "the capture have none."
     )
-    items += [Chart(partial(plot.kernel_breakdown, ops, 15), reading)] * int(
+    items += [Chart(partial(plot.kernel_breakdown, ops, top=15), reading)] * int(
         ops["op"].notna().any()
     )
     return [*items, Table("operations", "Operations", ops, reading)]

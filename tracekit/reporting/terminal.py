@@ -22,6 +22,7 @@ def summary(chapter: Chapter) -> str:
     for number, finding in enumerate(chapter.findings, start=1):
         lines.append(f"  {number}. {finding['title']}: {finding['cost']}.")
         lines += [f"     {finding['evidence']}", f"     {finding['advice']}"]
+    lines += [f"  And {chapter.more_findings} more, in the report."] * bool(chapter.more_findings)
     for share in chapter.shares:
         total = sum(share.parts.values()) or 1
         lines += ["", share.caption]
