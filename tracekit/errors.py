@@ -1,5 +1,8 @@
 """What tracekit raises and warns with."""
 
+import shlex
+import sys
+
 
 class TracekitError(Exception):
     """An input or a request cannot be served. The message names the file, cause and remedy."""
@@ -16,6 +19,14 @@ class TracekitWarning(UserWarning):
 
 
 def missing_extra(feature: str, extra: str) -> TracekitError:
-    return TracekitError(
-        f'{feature} needs the [{extra}] extra. In tracekit\'s folder, run: pip install ".[{extra}]"'
-    )
+    return TracekitError(f"{feature} needs the [{extra}] extra. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    """By name only where pip already has the project, since it is not on PyPI."""
+    from importlib.metadata import distributions
+
+    pip = f"{shlex.quote(sys.executable)} -m pip install"
+    if any(True for _ in distributions(name="gpu-tracekit")):
+        return f'Run: {pip} "gpu-tracekit[{extra}]"'
+    return f'In tracekit\'s folder, run: {pip} ".[{extra}]"'

@@ -13,7 +13,7 @@ from unittest import mock
 import pandas as pd
 
 from tracekit.analysis.arguments import of_runs
-from tracekit.errors import TracekitError, missing_extra
+from tracekit.errors import TracekitError, how_to_install, missing_extra
 from tracekit.readers.stream import GZIP_MAGIC
 from tracekit.run import Run
 from tracekit.traces import Numbers
@@ -28,8 +28,8 @@ def to_hta(run: Run, *, ranks: Numbers = None) -> Any:
     """
     if int(pd.__version__.partition(".")[0]) >= 3:
         raise TracekitError(
-            f"HTA 0.5.0 does not work with pandas {pd.__version__}. In tracekit's folder, run: "
-            'pip install ".[hta]", which installs pandas 2; best in an environment of its own.'
+            f"HTA 0.5.0 does not work with pandas {pd.__version__}. The [hta] extra installs "
+            f"pandas 2, best in an environment of its own. {how_to_install('hta')}"
         )
     try:
         from hta.trace_analysis import TraceAnalysis
