@@ -168,3 +168,12 @@ def test_python_frames_can_be_left_out(tmp_path):
     events = event("python_function", "train.py(1): main", 1, 50), launch(2, 1)
     assert len(build.load(tmp_path, *events).host_events) == 2
     assert len(build.load(tmp_path, *events, python_frames=False).host_events) == 1
+
+
+@pytest.mark.parametrize(
+    "base", ["1743521598000000000.0", "1.743521598e+18", '"1743521598000000000"']
+)
+def test_the_clocks_base_in_any_spelling(tmp_path, base):
+    path = build.write(tmp_path / "t.json", build.kernel(1, 2), baseTimeNanoseconds="BASE")
+    path.write_text(path.read_text().replace('"BASE"', base))
+    assert tk.load(path).gpu_events["start_ns"].tolist() == [1743521598000001000]

@@ -1,5 +1,6 @@
 """Each command of `tracekit`."""
 
+import io
 import json
 import re
 import sys
@@ -209,6 +210,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(args: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", TracekitWarning)
         warnings.showwarning = _show_warning

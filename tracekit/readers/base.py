@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ TABLES = {
     "live": schema.MEMORY_PEAK.without("rank"),
     "scalars": schema.SCALARS.without("origin"),
 }
+_NUMERAL = re.compile(r"[0-9]{1,19}(?:\.[0-9]{0,19})?(?:[eE]\+?[0-9]{1,2})?")
 SIMULATED = b"SIMULATED by tracekit"
 
 
@@ -84,14 +86,10 @@ class Options:
 
 
 def number(value: Any) -> int | None:
-    """A count or an id that fits the tables, though written as 8.0 or "8"."""
+    """A count or an id that fits the tables, though written as 8.0, "8" or 1.7e18."""
     if type(value) is not int:
-        digits = (
-            re.fullmatch(r"([0-9]{1,19})(?:\.0*)?", str(value))
-            if isinstance(value, str | float)
-            else None
-        )
-        value = int(digits[1]) if digits else -1
+        exact = Decimal(str(value)) if _NUMERAL.fullmatch(str(value)) else Decimal(-1)
+        value = int(exact) if exact == int(exact) else -1
     return value if 0 <= value < 1 << 62 else None
 
 
