@@ -21,10 +21,13 @@ with atheris.instrument_imports(include=["tracekit.readers"]):
     from tracekit import readers
     from tracekit.errors import TracekitError
     from tracekit.prepare import prepare
+    from tracekit.readers import kineto, tensorboard
     from tracekit.readers.base import Options
+    from tracekit.readers.stream import Stream
 
 NAMES = {
     "kineto": "trace.json",
+    "kineto-events": "trace.json",  # Without building tables, so about fifty times as fast.
     "nsys": "trace.sqlite",
     "chakra-json": "et.json",
     "chakra-proto": "model.0.et",
@@ -67,6 +70,16 @@ def seeds(format_name: str, scratch: Path) -> list[bytes]:
     }[format_name]()
 
 
+def with_checksums(data: bytes) -> bytes:
+    """An event file whose checksums pass, so that its mutated records reach tbparse."""
+    mended, at = bytearray(data), 0
+    while (end := at + 12 + int.from_bytes(data[at : at + 8], "little")) + 4 <= len(data):
+        for first, last in ((at, at + 8), (at + 12, end)):
+            mended[last : last + 4] = tensorboard._checksum(data[first:last]).to_bytes(4, "little")
+        at = end + 4
+    return bytes(mended)
+
+
 def main() -> None:
     format_name, *flags = sys.argv[1:] or [""]
     if format_name not in NAMES:
@@ -74,15 +87,20 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="tracekit-fuzz-"))
     path, corpus = folder / NAMES[format_name], folder / "corpus"
     corpus.mkdir()
-    for number, seed in enumerate(seeds(format_name, folder / "seed")):
+    for number, seed in enumerate(seeds(format_name.removesuffix("-events"), folder / "seed")):
         (corpus / str(number)).write_bytes(seed)
     warnings.simplefilter("ignore")
 
     def read(data: bytes) -> None:
+        if format_name == "tensorboard" and sum(data) % 2:
+            data = with_checksums(data)
         path.write_bytes(data)
         with contextlib.suppress(TracekitError):
-            readers.FORMATS[format_name].recognise(path, data)
-            prepare(path, format_name, Options())
+            if format_name == "kineto-events":
+                kineto.read_events(Stream(path, block_bytes=512), Options())
+            else:
+                readers.FORMATS[format_name].recognise(path, data)
+                prepare(path, format_name, Options())
 
     atheris.Setup([sys.argv[0], "-timeout=20", "-rss_limit_mb=3000", *flags, str(corpus)], read)
     atheris.Fuzz()

@@ -319,3 +319,17 @@ def test_advice_does_not_turn_on_what_is_on(gb200):
     assert "DP has the largest part. Its overlap is already on" in tk.findings(gb200)["advice"][0]
     off = tk.load(gb200.files["path"].tolist(), config={"overlap_grad_reduce": False})
     assert "(Megatron: overlap_grad_reduce)" in tk.findings(off)["advice"][0]
+
+
+def test_many_late_ranks_are_named_though_none_is_accused(tmp_path):
+    def rank(number):  # Rank 0 is 40 us late for the first call, and rank 1 for the second.
+        arrivals = [100 * turn + 10 + 40 * (number == turn) for turn in (0, 1)]
+        return [
+            [kernel(100 * turn + 1, at), call(at, 100 * turn + 52)]
+            for turn, at in enumerate(arrivals)
+        ]
+
+    found = tk.findings(load(tmp_path, rank(0), rank(1))).set_index("code")
+    assert "straggler" not in found.index
+    evidence = found.loc["exposed_communication", "evidence"]
+    assert "0.040 ms is waiting for ranks that are not accused, mostly rank 0" in evidence

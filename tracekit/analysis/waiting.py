@@ -27,6 +27,7 @@ class Blame:
     slow_calls: pd.DataFrame
     slow_ms: float
     straggler_ms: pd.Series  # By rank, worst first; only the accused.
+    other_wait_ms: pd.Series  # The waiting that is left, by the late rank, worst first.
 
 
 def in_scope(calls: pd.DataFrame, scope: Scope) -> pd.DataFrame:
@@ -64,7 +65,13 @@ def blame(run: Run, scope: Scope) -> Blame:
         if (charged * waits["weight"]).sum() >= _STRAGGLER_SHARE * everyone.span_ms:
             accused[int(rank)] = (charged * waits["chosen"]).sum()
             waits["ms"] -= charged
-    return Blame(calls[calls["excess_ns"] > 0], float(slow_ms), pd.Series(accused, dtype=float))
+    rest = (waits["ms"] * waits["chosen"]).groupby(waits["last"]).sum()
+    return Blame(
+        calls[calls["excess_ns"] > 0],
+        float(slow_ms),
+        pd.Series(accused, dtype=float),
+        rest.sort_values(ascending=False, kind="stable"),
+    )
 
 
 def _passed_on(waits: pd.DataFrame, delays: pd.Series) -> pd.Series:

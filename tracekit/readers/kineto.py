@@ -27,12 +27,17 @@ def read(path: Path, options: Options) -> list[Capture]:
     return [read_stream(Stream(path), options)]
 
 
-def read_stream(stream: Stream, options: Options) -> Capture:
+def read_events(stream: Stream, options: Options) -> tuple[Records, EventColumns]:
     records = Records(stream, "traceEvents", _EVENT_OPENING, Event)
     columns = EventColumns(python_frames=options.python_frames)
     for events, text in records:
         columns.add(events, text)
         events.clear()  # Freed while still in the processor's cache, for the next batch to reuse.
+    return records, columns
+
+
+def read_stream(stream: Stream, options: Options) -> Capture:
+    records, columns = read_events(stream, options)
     info = _info(records.outside)
     records.report(info, "events")
     base_ns = number(member(records.outside, "baseTimeNanoseconds")) or 0

@@ -120,9 +120,11 @@ def _communication(run: Run) -> Items:
         items.append(Chart(partial(plot.heatmap, by_step), reading))
     if calls["call"].notna().any():
         reading = "Transfer is a call's shortest duration among its ranks; the rest is waiting."
+        late = stragglers(run)
         items += [
-            Chart(partial(plot.waiting, calls), f"{reading} A straggler has the shortest bar."),
-            Table("stragglers", "Who waits for whom", stragglers(run), "Over the complete steps."),
+            Chart(partial(plot.waiting, calls), f"{reading} A straggler waits least."),
+            Chart(partial(plot.stragglers, late), "Over the complete steps. Red is accused."),
+            Table("stragglers", "Who waits for whom", late, "Over the complete steps."),
         ]
     else:
         items.append("No call was found on two ranks, so waiting cannot be told from transfer.")

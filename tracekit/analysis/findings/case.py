@@ -1,0 +1,71 @@
+"""What the rules of `tk.findings` are given, and what they give."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import pandas as pd
+
+from tracekit import schema
+from tracekit.analysis import waiting
+from tracekit.analysis.collectives import matched_calls
+from tracekit.analysis.exclusive import time_by
+from tracekit.analysis.idle import idle_times
+from tracekit.analysis.typical import Scope
+from tracekit.run import Run
+from tracekit.text import clip
+from tracekit.text import milliseconds as ms
+
+
+class Finding(NamedTuple):
+    code: str
+    title: str
+    cost_ms: float
+    evidence: str
+    advice: str
+
+
+class Case:
+    """What the rules share. Each table is in scope, with `ms` as a mean per GPU and step."""
+
+    def __init__(self, run: Run, scope: Scope) -> None:
+        self.run, self.scope = run, scope
+        steps = run.steps
+        doubtful = steps[steps["complete"] & steps["note"].notna()][["rank", "step"]]
+        self.in_doubt = scope.windows.merge(doubtful)
+
+    def _mean(self, table: pd.DataFrame, column: str) -> pd.DataFrame:
+        return table.assign(ms=table[column] * table["weight"] / schema.NS_PER_MS)
+
+    @cached_property
+    def idle(self) -> pd.DataFrame:
+        table = self._mean(self.scope.weigh(self.run._traces.table(idle_times)), "idle_ns")
+        keys = ["rank", "step"]
+        return table[~table.set_index(keys).index.isin(self.in_doubt.set_index(keys).index)]
+
+    @cached_property
+    def work(self) -> pd.DataFrame:
+        return self._mean(self.scope.weigh(self.run._traces.table(time_by, ("trouble",))), "own_ns")
+
+    @cached_property
+    def calls(self) -> pd.DataFrame:
+        return self._mean(waiting.in_scope(matched_calls(self.run), self.scope), "exposed_ns")
+
+    @cached_property
+    def blame(self) -> waiting.Blame:
+        return waiting.blame(self.run, self.scope)
+
+    @cached_property
+    def comm_scale(self) -> float:
+        """Calls go by their launching step and buckets by the clock, so the two can differ."""
+        blamed = self.blame.slow_ms + self.blame.straggler_ms.sum()
+        return min(self.scope.mean("exposed_comm_ms") / blamed, 1.0) if blamed else 1.0
+
+
+def largest(table: pd.DataFrame, keys: list[str], most: int = 3) -> str:
+    """The largest sums of `ms` by some keys, as a list in a sentence."""
+    sums = table.groupby(keys, observed=True, dropna=False)["ms"].sum().reset_index()
+    sums = sums.nlargest(most, "ms")
+    return ", ".join(
+        f"{clip(' '.join(str(v) for v in row[:-1] if pd.notna(v)) or 'unnamed', 50)} {ms(row[-1])}"
+        for row in sums[sums["ms"] >= 0.05 * sums["ms"].max()].itertuples(index=False)
+    )
