@@ -332,4 +332,4 @@ def test_many_late_ranks_are_named_though_none_is_accused(tmp_path):
     found = tk.findings(load(tmp_path, rank(0), rank(1))).set_index("code")
     assert "straggler" not in found.index
     evidence = found.loc["exposed_communication", "evidence"]
-    assert "0.040 ms is waiting for ranks that are not accused, mostly rank 0" in evidence
+    assert "0.040 ms is waiting for ranks that are not accused, mostly rank 0, 1." in evidence

@@ -123,3 +123,8 @@ def test_a_report_says_what_its_files_cannot_tell(corpus, tmp_path, name, says):
     assert says in tk.report(tk.load(corpus / name), tmp_path / "r.html").read_text(
         encoding="utf-8"
     )
+
+
+def test_the_heatmap_does_not_magnify_noise(gb200):
+    (grid,) = tk.plot.heatmap(tk.gpu_time(gb200, by="step")).data
+    assert (grid.zmin, grid.zmax) == (0, pytest.approx(grid.z.max()))

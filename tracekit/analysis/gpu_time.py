@@ -11,6 +11,7 @@ from tracekit import intervals, schema
 from tracekit.analysis.arguments import choose_steps, of_runs, one_key
 from tracekit.intervals import Spans
 from tracekit.link import bounds
+from tracekit.ranks import spell
 from tracekit.run import Run
 from tracekit.traces import Numbers, RankTrace
 
@@ -89,7 +90,9 @@ def gpu_time(
         times = times.drop(columns="step").groupby(["rank", "device"], as_index=False).sum()
     overlap = overlap_pct(times["exposed_comm_ns"], times["comm_ns"])
     times.insert(times.columns.get_loc("comm_ns") + 1, "overlap_pct", overlap)
-    return run._label(schema.in_ms(times))
+    chosen = choose_steps(run, steps)
+    over = f"step {spell(chosen)}" if chosen else "the whole trace"
+    return run._label(schema.in_ms(times), over=over)
 
 
 def overlap_pct(exposed: Any, communication: Any) -> Any:

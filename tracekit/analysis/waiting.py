@@ -27,7 +27,7 @@ class Blame:
     slow_calls: pd.DataFrame
     slow_ms: float
     straggler_ms: pd.Series  # By rank, worst first; only the accused.
-    other_wait_ms: pd.Series  # The waiting that is left, by the late rank, worst first.
+    other_wait_ms: pd.Series  # The waiting that is left, by the late rank.
 
 
 def in_scope(calls: pd.DataFrame, scope: Scope) -> pd.DataFrame:
@@ -70,7 +70,7 @@ def blame(run: Run, scope: Scope) -> Blame:
         calls[calls["excess_ns"] > 0],
         float(slow_ms),
         pd.Series(accused, dtype=float),
-        rest.sort_values(ascending=False, kind="stable"),
+        rest,
     )
 
 

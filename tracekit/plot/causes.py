@@ -44,7 +44,8 @@ def heatmap(table: pd.DataFrame, metric: str = "exposed_comm_ms") -> go.Figure:
         z=grid.to_numpy(dtype="float32"),
         x=grid.columns.astype(str),
         y=grid.index.astype(str),
-        zmin=0,
+        zmin=0,  # So that small differences look small. Plotly heeds it only with zmax.
+        zmax=grid.max(axis=None) or 1,
         colorscale=[
             "#ffffff",
             style.COLOURS.get(name, style.NEUTRAL) if name != "idle" else "#52606d",

@@ -15,7 +15,9 @@ def compare(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     first, last = table["a_ms"].sum(), table["b_ms"].sum()
     shown = table.head(top).sort_values("delta_ms", ascending=False, kind="stable")
     names, deltas = style.labels(shown["part"], 60), shown["delta_ms"].tolist()
-    colours = [style.COLOURS.get(part, style.NEUTRAL) for part in shown["part"]]
+    colours = [
+        style.COLOURS.get(part.removesuffix(" backward"), style.NEUTRAL) for part in shown["part"]
+    ]
     if len(table) > top:
         names.append(f"{len(table) - top:,} other parts")
         deltas.append(table["delta_ms"].iloc[top:].sum())
@@ -27,7 +29,7 @@ def compare(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     title = f"From {first:,.2f} ms to {last:,.2f} ms, per GPU and {unit}"
     title += f", by {' and '.join(table.attrs['by'])}" if "by" in table.attrs else ""
     reach = max(np.ptp(levels), 0.01 * first)
-    low = max(levels.min() - 0.3 * reach, 0)
+    low = levels.min() - 0.3 * reach if reach < 0.25 * first else 0  # Zoom in on a small gap.
     note = "the axis does not start at 0" if low else ""
     fig = style.figure(
         table, title, "time (ms)", note=note, height=style.rows_height(len(names) + 2)
@@ -54,7 +56,9 @@ def compare(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
         textposition="middle right",
         hoverinfo="skip",
     )
-    fig.update_layout(showlegend=False).update_xaxes(range=[low, levels.max() + 0.15 * reach])
+    fig.update_layout(showlegend=False).update_xaxes(
+        range=[low, levels.max() + 0.12 * (levels.max() - low)]
+    )
     return style.name_rows(fig, [f"<b>{a}</b>", *names, f"<b>{b}</b>"])
 
 

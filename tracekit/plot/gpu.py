@@ -23,7 +23,8 @@ def gpu_time(table: pd.DataFrame) -> go.Figure:
         for rank, device in zip(table["rank"], table["device"], strict=True)
     ]
     parts = {name: (table[column], COLOURS[name]) for column, name in BUCKET_NAMES.items()}
-    return style.by_rank(table, "GPU time by rank", "time (ms)", names, parts)
+    title = "GPU time by rank" + (f", over {table.attrs['over']}" if "over" in table.attrs else "")
+    return style.by_rank(table, title, "time (ms)", names, parts)
 
 
 def _by_step(table: pd.DataFrame) -> go.Figure:

@@ -70,7 +70,7 @@ def _cell(column: str, value: Any) -> tuple[str, str]:
     if isinstance(value, int):
         return str(value) if column in IDS else f"{value:,}", str(value)
     if isinstance(value, float):
-        digits = 0 if abs(value) >= 1e5 else 1 if "pct" in column else 4 if abs(value) < 0.01 else 3
+        digits = 0 if abs(value) >= 1e4 else 1 if "pct" in column else 4 if abs(value) < 0.01 else 3
         return f"{value:,.{digits if value else 0}f}", f"{value:.9g}"
     text = str(value)
     shown = clip(text, 2000 if column in _PROSE else _CELL_WIDTH)

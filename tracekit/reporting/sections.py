@@ -16,7 +16,6 @@ from tracekit.analysis.memory import memory_peak, memory_usage
 from tracekit.analysis.roofline import roofline
 from tracekit.analysis.step_time import step_stats, step_times
 from tracekit.analysis.stragglers import stragglers
-from tracekit.ranks import spell
 from tracekit.reporting import passes
 from tracekit.reporting.answer import opening
 from tracekit.reporting.content import Chapter, Chart, Section, Table
@@ -80,9 +79,8 @@ def _gpu_time(run: Run) -> Items:
     items: Items = [
         Chart(
             partial(plot.gpu_time, gpu_time(run, steps=steps) if steps else by_rank),
-            f"Over {f'step {spell(steps)}' if steps else 'the whole trace'}. Each instant counts "
-            "once: as compute if any runs, else as exposed communication, else as exposed copies "
-            "and fills, else as idle.",
+            "Each instant counts once: as compute if any runs, else as exposed communication, "
+            "else as exposed copies and fills, else as idle.",
         ),
         Table(
             "gpu_time",

@@ -67,10 +67,10 @@ def exposed_communication(case: Case) -> Iterator[Finding]:
     advice = _overlap_advice(by_role.idxmax() if len(by_role) else "", case.run._logged.config)
     cost, late = max(exposed - blamed, 0), case.blame.other_wait_ms
     if 0 < cost < 2 * late.sum():  # A slow node is many ranks, none of which stands out alone.
-        most = late.index[late.cumsum().shift(fill_value=0) < late.sum() / 2]
+        most = late.index[late >= late.max() / 2]
         evidence += (
             f" {ms(min(late.sum(), cost))} is waiting for ranks that are not accused, mostly "
-            f"rank {some(map(str, sorted(most)))}."
+            f"rank {some(map(str, most))}."
         )
         advice = "Most of it is waiting. See what the late ranks share: a node, stage or load."
     title = "Communication is not hidden behind compute"
