@@ -177,7 +177,7 @@ def nsys_export(path, processes, began_ns=0, **tables):
                 name = e["name"] + f", seq = 3, op_id = {i}" * (e["cat"] == "cpu_op")
                 name += f", sizes = {args['Input Dims']}" if "Input Dims" in args else ""
                 label = (name, None) if i % 2 else (None, strings[name])
-                ranges.append((*times, 59, process + e["tid"], *label))
+                ranges.append((*times, args.get("type", 59), process + e["tid"], *label))
     rows["StringIds"] = "id INTEGER PRIMARY KEY, value", [(n, text) for text, n in strings.items()]
     rows["TARGET_INFO_SESSION_START_TIME"] = "utcEpochNs", [(began_ns,)]
     path.parent.mkdir(parents=True, exist_ok=True)

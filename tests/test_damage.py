@@ -79,6 +79,13 @@ def test_valid_oddities_need_no_repair(tmp_path):
     )
 
 
+def test_a_copys_bandwidth_comes_from_its_bytes(tmp_path):
+    copies = [kernel(1, end, "Memcpy", cat="gpu_memcpy", bytes=6000, rate="INF") for end in (3, 1)]
+    path = build.write(tmp_path / "t.json", copies)
+    path.write_text(path.read_text().replace('"rate": "INF"', '"memory bandwidth (GB/s)": inf'))
+    assert values(tk.load(path).gpu_events["gb_per_s"]) == [3, None]
+
+
 def test_quotes_outside_the_events_cost_nothing(tmp_path):
     thread = b'{"name": "thread_name", "ph": "M", "pid": 1, "tid": 1, "args": {"name": "a "b" c"}}'
     trailer = (

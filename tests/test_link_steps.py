@@ -168,3 +168,15 @@ def test_a_kernel_that_covers_its_successors_is_flagged_and_can_be_clipped(tmp_p
     assert "impossible_duration" not in codes(build.load(tmp_path, events[1]))
     clipped = build.load(tmp_path, events, clip_durations=True)
     assert micros(clipped.gpu_events["dur_ns"]) == [9, 11, 11, 11, 11]
+
+
+def test_launch_delays_count_negative_ones_apart(tmp_path):
+    events = (
+        step(1, 1, 50),
+        launched(10, 8, 9),
+        launched(20, 27, 30),
+        step(2, 50, 99),
+        launched(60, 90, 95),
+    )
+    table = tk.launch_delays(build.load(tmp_path, *events), steps=1)
+    assert table[["count", "negative", "max_ms"]].to_numpy().tolist() == [[1, 1, 0.007]]

@@ -211,3 +211,21 @@ def test_rows_that_a_damaged_tree_would_hide_are_not_lost_silently(tmp_path, tab
     path.write_bytes(data)
     with pytest.raises(tk.TracekitError, match="cut short or corrupt"):
         tk.load(path)
+
+
+def test_versioned_table_names_and_the_schemas_version(tmp_path):
+    events = {1: [annotation("forward", 1, 9), launched(2, 3, 4)]}
+    about = {"META_DATA_EXPORT": ("name, value", [("EXPORT_SCHEMA_VERSION", "3.20.2")])}
+    usual, renamed = (nsys_export(tmp_path / f"{n}.sqlite", events, **about) for n in "ab")
+    with closing(sqlite3.connect(renamed)) as database, database:
+        for table in ("CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME", "NVTX_EVENTS"):
+            database.execute(f"ALTER TABLE {table} RENAME TO {table}_V2")
+    build.assert_same_tables(tk.load(renamed), tk.load(usual))
+    assert tk.load(renamed).files["version"].tolist() == ["3.20.2"]
+
+
+def test_start_end_ranges_need_not_nest(tmp_path):
+    ranges = [event("user_annotation", *args, type=60) for args in [("a", 1, 6), ("b", 4, 9)]]
+    kernels = [launched(at, 20 + at, 21 + at) for at in (2, 5, 7)]
+    run = tk.load(nsys_export(tmp_path / "a.sqlite", {1: [ranges, kernels]}))
+    assert run.gpu_events["annotation"].tolist() == ["a", "b", "b"]

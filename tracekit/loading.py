@@ -101,7 +101,8 @@ def load(
     problems += _chakra_links(traces) if traced else _no_timeline(by_rank)
     _announce_losses(problems, strict)
     files = schema.FILES.from_rows(
-        (str(part.source.path), part.source.format, rank, part.source.bytes) for part, rank in used
+        (str(p.source.path), p.source.format, rank, p.source.bytes, p.info.version)
+        for p, rank in used
     )
     name = name or " ".join(filter(None, [_default_name(roots), job.worker]))
     return Run(name, traces, records, files, problems, peaks)

@@ -197,6 +197,7 @@ FILES = Table(
         "format": (TEXT, "what its content is"),
         "rank": ("Int64", "its rank; a file with several ranks has a row for each"),
         "bytes": ("int64", "size on disk"),
+        "version": (TEXT, "the schema's version, in a Kineto, nsys or Chakra JSON file"),
     }
 )
 
@@ -231,6 +232,7 @@ GPU_EVENTS = Table(
         "launch_row": ("Int64", "its launch's row in `host_events`"),
         "op_row": ("Int64", "its op's row in `host_events`"),
         **_COLLECTIVE,
+        "gb_per_s": ("float64", "of a copy or fill: its bytes over its duration"),
     }
 )
 

@@ -64,7 +64,10 @@ class RankTrace:
         gpu = self._joined("gpu")
         if len(gpu) and len(self.node_rows):
             gpu = chakra_link.described_kernels(gpu, self._nodes, self.node_rows)
-        return self._with_rank(schema.GPU_EVENTS, gpu.join(categorize(gpu, self._rules)))
+        copies = gpu["kind"].isin(["memcpy", "memset"]) & (gpu["dur_ns"] > 0)
+        rate = gpu["bytes"].astype(float) / gpu["dur_ns"].where(copies)
+        gpu = gpu.assign(**categorize(gpu, self._rules), gb_per_s=rate)
+        return self._with_rank(schema.GPU_EVENTS, gpu)
 
     @cached_property
     def host(self) -> pd.DataFrame:

@@ -11,7 +11,10 @@ from tracekit.link import bounds
 from tracekit.run import Run
 from tracekit.traces import Numbers, RankTrace
 
-_KEYS = (*(name for name in schema.GPU_EVENTS.columns if not name.endswith("_ns")), "phase")
+_KEYS = (
+    *(name for name in schema.GPU_EVENTS.columns if not name.endswith(("_ns", "_per_s"))),
+    "phase",
+)
 
 
 @of_runs

@@ -14,7 +14,7 @@ from tracekit.problems import Problem
 
 # A capture's tables lack the columns that depend on the other files or on the user's rules.
 TABLES = {
-    "gpu": schema.GPU_EVENTS.without("rank", "short_name", "category", "rule"),
+    "gpu": schema.GPU_EVENTS.without("rank", "short_name", "category", "rule", "gb_per_s"),
     "host": schema.HOST_EVENTS.without("rank", "parent", "step"),
     "steps": schema.STEPS.without("rank"),
     "nodes": schema.CHAKRA_NODES.without("rank"),
@@ -41,6 +41,7 @@ class Info(msgspec.Struct):
     rank_hint: int | None = None  # Weaker than a rank in the file's name.
     shares_file: bool = False  # With other processes, so the file's rank is not its own.
     open_ranges: list[int] = []  # The starts of ranges that never ended.
+    version: str | None = None  # Of the file's format.
     world_size: int | None = None
     pid: int | None = None
     start_ns: int | None = None
@@ -91,6 +92,12 @@ def number(value: Any) -> int | None:
         exact = Decimal(str(value)) if _NUMERAL.fullmatch(str(value)) else Decimal(-1)
         value = int(exact) if exact == int(exact) else -1
     return value if 0 <= value < 1 << 62 else None
+
+
+def version(value: Any) -> str | None:
+    """A format's version, if that is what the value looks like."""
+    found = re.fullmatch(r"[0-9][0-9a-z.-]{0,40}", str(value))
+    return found[0] if found else None
 
 
 def sizes(shapes: Any) -> Any:

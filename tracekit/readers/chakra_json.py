@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from tracekit.hardware import element_bytes
 from tracekit.readers import chakra_graph
-from tracekit.readers.base import Capture, Info, Options, number
+from tracekit.readers.base import Capture, Info, Options, number, version
 from tracekit.readers.chakra_graph import Graph
 from tracekit.readers.json_records import Records
 from tracekit.readers.json_repair import member
@@ -71,6 +71,7 @@ def read(path: Path, options: Options) -> list[Capture]:
                 graph.add(_columns(node, info))
     records.report(info, "nodes")
     info.pid = number(member(records.outside, "pid"))
+    info.version = version(member(records.outside, "schema"))
     _complete_collectives(graph, info)
     _connect(graph)
     return [Capture(info, graph.tables(info))]

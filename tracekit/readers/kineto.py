@@ -6,7 +6,7 @@ from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.hardware import Device
-from tracekit.readers.base import Capture, Group, Info, Options, number
+from tracekit.readers.base import Capture, Group, Info, Options, number, version
 from tracekit.readers.json_records import Records
 from tracekit.readers.json_repair import member
 from tracekit.readers.kineto_events import Event, EventColumns
@@ -50,6 +50,7 @@ def read_stream(stream: Stream, options: Options) -> Capture:
 
 def _info(text: str) -> Info:
     info = Info(simulated=member(text, "simulated") is True)
+    info.version = version(member(text, "schemaVersion"))
     distributed = member(text, "distributedInfo")
     if isinstance(distributed, dict):
         info.rank = number(distributed.get("rank"))

@@ -15,7 +15,7 @@ from tracekit.errors import TracekitError
 from tracekit.folders import cache_folder
 from tracekit.hardware import Device
 from tracekit.readers import nsys_events, sqlite
-from tracekit.readers.base import TABLES, Capture, Info, Options, number
+from tracekit.readers.base import TABLES, Capture, Info, Options, number, version
 from tracekit.readers.sqlite import Database
 
 REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
@@ -89,6 +89,7 @@ def read(path: Path, options: Options) -> list[Capture]:
             rank_hint=described.rank_hint,
             devices=described.devices,
             worker=described.worker,
+            version=described.version,
             simulated=described.simulated,
         )
         own_gpu = _timed(gpu, by_gpu.get(process), origin, info)
@@ -156,11 +157,13 @@ def _describe(path: Path, database: Database) -> Info:
         Device(str(name or ""), number(memory), number(sms), f"{major}.{minor}")
         for name, memory, sms, major, minor in database.rows("TARGET_INFO_GPU", *columns)
     )
+    settings = _export_settings(database)
     return Info(
+        version=version(settings.get("EXPORT_SCHEMA_VERSION")),
         rank_hint=_launcher_rank(database),
         devices=list(dict.fromkeys(devices)),
         worker=_worker(path),
-        simulated=_export_settings(database).get("SIMULATED") == "true",
+        simulated=settings.get("SIMULATED") == "true",
     )
 
 

@@ -36,7 +36,7 @@ def gpu_events(database: Database) -> pd.DataFrame:
     def table(
         suffix: str, kind: str, extra: dict[str, str], names: Callable[..., Any]
     ) -> pd.DataFrame:
-        raw = database.integers(_CUPTI + suffix, _GPU | extra | {"bytes": "bytes"})
+        raw = database.integers(database.named(_CUPTI + suffix), _GPU | extra | {"bytes": "bytes"})
         columns = {
             "process": np.maximum(raw["process"], 0) >> 24,
             "start": raw["start"],
@@ -53,7 +53,7 @@ def gpu_events(database: Database) -> pd.DataFrame:
     def kernel_names(ids: np.ndarray) -> pd.Categorical:
         return _named(database, ids, lambda name: name or "unnamed kernel")
 
-    has_full_names = "demangledName" in database.columns(_CUPTI + "KERNEL")
+    has_full_names = "demangledName" in database.columns(database.named(_CUPTI + "KERNEL"))
     copy_kinds = {"copy": "copyKind", "source": "srcKind", "target": "dstKind"}
     return schema.concat(
         [
@@ -76,7 +76,8 @@ def host_events(database: Database) -> pd.DataFrame:
 
 def _calls(database: Database) -> pd.DataFrame:
     wanted = {"thread": "globalTid", "id": "nameId", "class": "eventClass"}
-    raw = database.integers(_CUPTI + "RUNTIME", _TIMES | wanted | {"correlation": "correlationId"})
+    table = database.named(_CUPTI + "RUNTIME")
+    raw = database.integers(table, _TIMES | wanted | {"correlation": "correlationId"})
     size = len(raw["start"])
     names = _named(database, raw["id"], lambda name: _API_VERSION.sub("", name or "unnamed call"))
     calls = _host(raw, names, _same("runtime", size), _same(None, size), np.zeros(size, dtype=bool))
@@ -86,13 +87,14 @@ def _calls(database: Database) -> pd.DataFrame:
 
 def _ranges(database: Database) -> pd.DataFrame:
     wanted = {"thread": "globalTid", "id": "textId", "type": "eventType", "correlation": ""}
-    raw = database.integers("NVTX_EVENTS", _TIMES | wanted)
+    table = database.named("NVTX_EVENTS")
+    raw = database.integers(table, _TIMES | wanted)
     labels: dict[str | None, int] = defaultdict(count().__next__)
 
     def code(text: str | None) -> int:
         return labels[text and _IDS.sub(_mark, text)]
 
-    batches = database.texts("NVTX_EVENTS", "text") if len(raw["id"]) else ()
+    batches = database.texts(table, "text") if len(raw["id"]) else ()
     written = np.array([code(text) for batch in batches for text in batch], dtype=np.int32)
     which, ids = pd.factorize(raw["id"])
     registered = np.array([code(text) for text in database.strings(ids)], dtype=np.int32)[which]

@@ -40,6 +40,11 @@ class Database:
         connection.execute("PRAGMA trusted_schema = OFF")
         self._pages = dict(connection.execute("SELECT name, rootpage FROM sqlite_master"))
 
+    def named(self, table: str) -> str:
+        """The name under which the file has a table, which may end in a version such as _V2."""
+        names = (table + suffix for suffix in ("", *(f"_V{n}" for n in range(9, 1, -1))))
+        return next((name for name in names if name in self._pages), table)
+
     def columns(self, table: str) -> set[str]:
         if table not in self._pages:
             return set()
