@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import pickle
 import random
 import resource
@@ -50,6 +51,13 @@ def bad_event(name=b"k", args=b'"stream": 7'):
         (
             bad_event(b'{"a": 1, "b": {"c": [2]}},{"name": "x"}'),
             '{"a": 1, "b": {"c": [2]}},{"name": "x"}',
+        ),
+        *(
+            (bad_event(name.encode()), name)
+            for name in (
+                'd = {"s": "x", "cat": "y"}',
+                'x = [\n{"name": a},\n{"name": "b", "ts": 1}]',
+            )
         ),
         (bad_event(b'}} "{{{{'), '}} "{{{{'),
         (bad_event(rb"C:\Users\new\train.py"), r"C:\Users\new\train.py"),
@@ -100,6 +108,7 @@ def test_quotes_outside_the_events_cost_nothing(tmp_path):
     [
         (bad_event()[:50], "dropped_records"),
         (b"\0" * 5000, "dropped_records"),
+        (bad_event(b"ab" + bytes(4096) + b"yz"), "dropped_records"),
         (bad_event().replace(b'"ts": 5', b'"ts": 5\x9c3'), "dropped_records"),
         (bad_event().replace(b'"ts": 5', b'"ts": [5]'), "dropped_records"),
         (bad_event().replace(b'"ts": 5, "dur": 1', b'"ts": 0, "dur": 0'), "no_timestamp"),
@@ -138,6 +147,81 @@ def test_a_cut_file_loses_its_last_step_from_statistics(tmp_path):
         [True, True, False],
         2,
     )
+
+
+def unpacked(corpus, name):
+    return gzip.decompress(next((corpus / "kineto").glob(name)).read_bytes())
+
+
+def complete_steps(run):
+    return tk.gpu_time(run, by="step").query("complete").set_index("step")
+
+
+@pytest.mark.parametrize("name", ["a100-ddp.json.gz", "h100-8rank/*rank0-*"])
+@pytest.mark.once
+def test_a_step_that_counts_after_damage_is_as_in_the_sound_file(corpus, tmp_path, name):
+    data, path, counted = unpacked(corpus, name), tmp_path / "t.json", 0
+    path.write_bytes(data)
+    sound = complete_steps(tk.load(path, cache=False))
+    for at in (len(data) * pct // 100 for pct in (20, 40, 60, 75, 82, 90, 99)):
+        for damaged in (data[:at], data[:at] + bytes(1 << 18) + data[at + (1 << 18) :]):
+            path.write_bytes(damaged)
+            with pytest.warns(tk.TracekitWarning):
+                steps = complete_steps(tk.load(path, cache=False))
+            assert steps["compute_ms"].to_dict().items() <= sound["compute_ms"].to_dict().items()
+            assert steps["span_ms"].to_dict().items() <= sound["span_ms"].to_dict().items()
+            counted += len(steps)
+    assert counted > 10
+
+
+def test_a_cut_straggler_does_not_get_another_rank_accused(corpus, tmp_path):
+    paths = sorted((corpus / "kineto/h100-8rank").iterdir())
+    data = unpacked(corpus, "h100-8rank/*rank1-*")
+    (tmp_path / "cut.json").write_bytes(data[: len(data) * 4 // 5])
+    with pytest.warns(tk.TracekitWarning):
+        run = tk.load([tmp_path / "cut.json", *(p for p in paths if "rank1-" not in p.name)])
+    assert not tk.stragglers(run)["straggler"].any()
+
+
+def test_events_that_are_written_twice_count_once(tmp_path):
+    events = [op("a", 1, 9, **{"External id": 5}), launched(2, 3, 4), kernel(5, 6)]
+    run = build.load(tmp_path, events, events)
+    # With no id, nothing says that two equal events are one.
+    assert (len(run.host_events), len(run.gpu_events), codes(run)["repeated_events"]) == (2, 3, 3)
+
+
+@pytest.mark.parametrize("first_part", [1, 0.9, 0.8, 0.7, 0.6, 0.5])
+def test_a_second_trace_in_the_file_is_not_passed_over(tmp_path, first_part):
+    path = build.write(tmp_path / "t.json", [kernel(t, t + 1) for t in range(1, 20)], rank=0, x=[1])
+    text = path.read_text()
+    path.write_text(text[: int(len(text) * first_part)] + text)
+    with pytest.raises(tk.TracekitError, match="Data was lost"):
+        tk.load(path, strict=True)
+
+
+def test_zeros_in_a_log_or_a_header_are_a_loss(tmp_path):
+    log = build.megatron_log(dict.fromkeys(range(1, 10), 500))
+    (tmp_path / "a.log").write_text(log[:250] + "\0" * 300 + log[550:])
+    trace = build.write(tmp_path / "t.json", kernel(1, 2))
+    trace.write_text('{"a": "' + "\0" * 99 + '",' + trace.read_text()[1:])
+    for path in (tmp_path / "a.log", trace):
+        with pytest.raises(tk.TracekitError, match="zero bytes"):
+            tk.load(path, strict=True)
+
+
+def test_garbage_from_corrupt_gzip_is_not_taken_for_a_bomb(tmp_path):
+    text = b"[" + b",".join(GOOD) + b', {"ph": "X", "args": {"a": ' + b"[" * 5000
+    data = gzip.compress(text)
+    (tmp_path / "t.json.gz").write_bytes(data[:-8] + bytes(8))
+    with pytest.warns(tk.TracekitWarning, match="corrupt"):
+        assert len(tk.load(tmp_path / "t.json.gz").gpu_events) == 4
+
+
+def test_a_name_that_is_not_utf8(tmp_path):
+    build.write(tmp_path / os.fsdecode(b"caf\xe9/r\xe9.json"), kernel(1, 2))
+    run = tk.load(tmp_path / os.fsdecode(b"caf\xe9"))
+    assert run.files["path"][0].endswith("r\\udce9.json")
+    assert tk.report(run, tmp_path / "r.html", format="all").exists()
 
 
 def test_corrupt_gzip_gives_all_that_inflates(tmp_path):

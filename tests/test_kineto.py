@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import tracekit as tk
 from tracekit.readers import kineto
 from tracekit.readers.base import Options
+from tracekit.readers.json_records import Records
 from tracekit.readers.stream import Stream
 
 SHAPES = {"Input Dims": [[8, 4], [4, 2]], "Input type": ["float", "float"]}
@@ -177,3 +178,18 @@ def test_the_clocks_base_in_any_spelling(tmp_path, base):
     path = build.write(tmp_path / "t.json", build.kernel(1, 2), baseTimeNanoseconds="BASE")
     path.write_text(path.read_text().replace('"BASE"', base))
     assert tk.load(path).gpu_events["start_ns"].tolist() == [1743521598000001000]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_pairs_of_kernels_that_overlap_keep_their_own_ends(tmp_path, named):
+    kernels = [build.kernel(1, 11, "a"), build.kernel(10, 30, "b"), build.kernel(29, 32, "b")]
+    pairs = as_pairs(kernels)
+    for end, name in zip((e for e in pairs if e["ph"] == "E" and named), "abb", strict=False):
+        end["name"] = name
+    assert build.load(tmp_path, pairs).gpu_events["dur_ns"].tolist() == [10_000, 20_000, 3_000]
+
+
+def test_an_unknown_first_key_stays_on_the_fast_path(tmp_path):
+    events = [{"mine": 1} | build.kernel(t, t + 1) for t in range(1, 200)]
+    path = build.write(tmp_path / "t.json", events)
+    assert len(list(Records(Stream(path), "traceEvents", rb'"ph"', dict))) <= 2

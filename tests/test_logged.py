@@ -376,3 +376,17 @@ def test_a_runs_config_can_be_given_back(corpus):
 def test_an_impossible_rate_is_not_the_answer(corpus, capsys):
     out = command(capsys, "summary", corpus / "logs/bridge.log", "--exclude-start-steps", "0")[1]
     assert "above the peak" in " ".join(out.split()) and "59,8" not in out
+
+
+def test_a_tensor_that_tbparse_cannot_read_costs_only_itself(tmp_path):
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    path = event_file(tmp_path / EVENTS, {"iteration-time": FLAT}, texts={"seq_length": 8})
+    with path.open("ab") as file:
+        table = Event(summary=text_pb("table/text_summary", [["a", "b"], ["c", "d"]]))
+        for record in (table.SerializeToString(), b"\xff not a message"):
+            RecordWriter(file).write(record)
+    run = tk.load(path)
+    assert (len(run.scalars), run.config["seq_length"], codes(run)["skipped_events"]) == (20, 8, 2)

@@ -9,6 +9,7 @@ import msgspec
 import pandas as pd
 
 from tracekit import schema
+from tracekit.text import encodable
 
 # error: data was lost. warning: a figure may mislead. info: worth knowing.
 SEVERITY = {
@@ -20,6 +21,7 @@ SEVERITY = {
     "missing_gpu_work": "warning",
     "incomplete_step": "warning",
     "unreliable_step": "warning",
+    "repeated_events": "warning",
     "impossible_duration": "warning",
     "ambiguous_launch": "warning",
     "rank_guessed": "warning",
@@ -118,7 +120,8 @@ def digest(problems: Iterable[Problem]) -> list[Digest]:
         )
         total = sum(problem.count for problem in same)
         detail = "; ".join(([f"count: {total:,}"] if total > len(same) else []) + where)
-        rows.append(Digest(SEVERITY[code], code, f"{message} ({detail})" if detail else message))
+        sentence = encodable(f"{message} ({detail})" if detail else message)
+        rows.append(Digest(SEVERITY[code], code, sentence))
     return rows
 
 

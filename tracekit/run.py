@@ -15,7 +15,7 @@ from tracekit.logged import Logged
 from tracekit.parts import Part
 from tracekit.problems import Problem, digest, problem_table
 from tracekit.ranks import spell
-from tracekit.text import plural, printable
+from tracekit.text import encodable, plural, printable
 from tracekit.traces import T, Traces, shifted
 
 
@@ -34,7 +34,7 @@ class Run:
         problems: list[Problem],
         gpu: Gpu | None,
     ) -> None:
-        self.name = name
+        self.name = encodable(str(name))
         self._traces, self._files, self._problems = traces, files, problems
         self._logged = logged
         self._gathered: dict[str, pd.DataFrame] = {}
@@ -140,7 +140,7 @@ class Run:
 
     def _truncated_ranks(self) -> list[int]:
         ranks = self._traces.parts.items()
-        return [r for r, own in ranks if any(p.info.truncated and p.has("gpu") for p in own)]
+        return [r for r, own in ranks if any(p.info.damaged for p in own)]
 
     def _rows(self, table: str) -> int:
         return sum(part.info.rows.get(table, 0) for part in self._parts())

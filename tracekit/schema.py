@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tracekit.text import encodable
+
 TEXT = "category"
 NS_PER_MS = 1e6
 _FEW_LABELS = 64
@@ -20,7 +22,10 @@ def text(codes: Any, labels: Sequence[str | None]) -> pd.Categorical:
     """`labels[codes]` as a categorical with sorted, used categories. None and code -1 are NA."""
     codes = np.asarray(codes)
     used = _used(codes, len(labels)).tolist()
-    kept = [label if keep else None for label, keep in zip(labels, used, strict=True)]
+    kept = [
+        label and encodable(label) if keep else None
+        for label, keep in zip(labels, used, strict=True)
+    ]
     categories = sorted({label for label in kept if label is not None})
     position: dict[str | None, int] = {label: i for i, label in enumerate(categories)}
     narrowest = np.min_scalar_type(-len(categories) - 2)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tracekit import intervals, markers, schema
+from tracekit.damage import damaged_steps
 from tracekit.intervals import Spans
 from tracekit.link import bounds
 from tracekit.readers.base import TABLES, Info
@@ -83,9 +84,12 @@ def find_steps(
     if _ends_in_stub(host, host_start, host_end, index):
         note[-1] = "an empty stub at the end of the capture"
     note[np.isin(host_start, info.open_ranges)] = "the capture stopped inside it"
-    if info.truncated:
-        note[max(index[linked].max(initial=0), 0) if len(gpu) else -1 :] = _CUT
-        note[-1] = _CUT
+    if info.damaged or any(problem.code == "dropped_records" for problem in info.problems):
+        windows = np.minimum(host_start, start), end
+        doubtful = damaged_steps(gpu, host, index, (host_start, host_end), windows, info)
+        note[doubtful] = (
+            _CUT if info.truncated else "some of its events may be in a damaged part of the file"
+        )
     complete = pd.isna(note)
     for reason in sorted(set(note[~complete])):
         which = numbers[note == reason]

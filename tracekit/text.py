@@ -11,6 +11,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def encodable(text: str) -> str:
+    """The text with any bytes that are not UTF-8, as in a file's name, spelt out."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

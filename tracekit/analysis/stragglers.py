@@ -42,7 +42,7 @@ def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.
         table["caused_wait_ms"].fillna(0).where(table["wait_ms"].notna() & ~cut)
     )
     notes = {
-        "its file is cut short, so it is not judged": cut,
+        "its file is cut short or damaged, so it is not judged": cut,
         "none of its calls was found on another rank": table["matched_calls"] == 0,
         "its groups are unnamed or have untraced ranks, so waits are bounds": table["partial"].eq(
             True

@@ -16,6 +16,7 @@ from tracekit.run import Run
 LARGE_BYTES = 16 << 20
 _SLOWER_THAN_SIBLING, _SHARE_OF_LINK, _EXPECTED_SHARE = 2.0, 0.25, 0.6
 _ONE_NODE = 8
+_NOBODY = -1
 # A straggler causes exposed waiting of this share of the step, and this many times the others'.
 _STRAGGLER_SHARE, _STRAGGLER_RATIO = 0.02, 3.0
 
@@ -43,6 +44,8 @@ def blame(run: Run, scope: Scope) -> Blame:
     cost = calls["chosen"] / schema.NS_PER_MS
     # What each rank waited for each other one in each step, and was itself delayed by its links.
     waits = calls.assign(ms=calls["exposed_wait_ns"] / schema.NS_PER_MS).dropna(subset="last")
+    if run._truncated_ranks():  # The rank that was last may be the one whose call is lost.
+        waits["last"] = waits["last"].mask(waits["partial"], _NOBODY)
     waits = waits.groupby(["step", "rank", "last"], as_index=False).agg(
         ms=("ms", "sum"), weight=("weight", "first"), chosen=("chosen", "first")
     )
@@ -54,9 +57,9 @@ def blame(run: Run, scope: Scope) -> Blame:
     slow_ms = min(slow_ms, slowed.groupby("step").max().mean() if len(slowed) else 0.0)
 
     caused = (waits["ms"] * waits["weight"]).groupby(waits["last"]).sum()
-    caused = caused.drop(run._truncated_ranks(), errors="ignore")
     typical = (caused.sum() - caused) / max(everyone.windows["rank"].nunique() - 1, 1)
     suspects = caused[caused >= _STRAGGLER_RATIO * typical].sort_values(ascending=False)
+    suspects = suspects.drop([_NOBODY, *run._truncated_ranks()], errors="ignore")
     accused = {}
     for rank in suspects.index[suspects > 0]:
         direct = waits["last"] == rank
@@ -70,7 +73,7 @@ def blame(run: Run, scope: Scope) -> Blame:
         calls[calls["excess_ns"] > 0],
         float(slow_ms),
         pd.Series(accused, dtype=float),
-        rest,
+        rest.drop(_NOBODY, errors="ignore"),
     )
 
 

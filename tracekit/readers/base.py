@@ -24,6 +24,7 @@ TABLES = {
     "scalars": schema.SCALARS.without("origin"),
 }
 _NUMERAL = re.compile(r"[0-9]{1,19}(?:\.[0-9]{0,19})?(?:[eE]\+?[0-9]{1,2})?")
+ZEROS = bytes(8)  # In text, these are blocks that the file system lost.
 SIMULATED = b"SIMULATED by tracekit"
 
 
@@ -49,6 +50,7 @@ class Info(msgspec.Struct):
     devices: list[Device] = []
     groups: dict[str, Group] = {}
     truncated: bool = False
+    damaged: list[tuple[int, int]] = []  # The times of the events around each lost stretch.
     has_shapes: bool = False
     simulated: bool = False
     step_range: tuple[int, int] | None = None  # First and last, where steps have numbers.

@@ -16,12 +16,14 @@ import msgspec
 from tracekit import limits
 from tracekit.errors import TracekitError
 from tracekit.readers import json_repair
-from tracekit.readers.base import Info
+from tracekit.readers.base import ZEROS, Info
 from tracekit.readers.stream import Stream
 
 _SEPARATORS = re.compile(rb"[\s,]*+")
 _ARRAY_END = re.compile(rb'\}[\s,]*+(?=\]\s*+(?:,\s*+"[^"]{1,80}+"\s*+:|\}?\s*+$))')
+_FIRST_KEY = re.compile(rb'\{\s*+("\w{1,40}"\s*+:)')
 _SMALLEST_WINDOW = 256
+_MOST_OBJECTS_IN_TRAILER = 500  # That look like records, as its devices do.
 _ENDS_TO_TRY = 4
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
 
@@ -34,18 +36,20 @@ class Records:
     """
 
     def __init__(self, stream: Stream, key: str, opening: bytes, record_type: Any) -> None:
-        self._stream, self._key = stream, key
+        self._stream, self._key, self._opening = stream, key, opening
         self._blocks = iter(stream)
         self._start = re.compile(rb"\{\s*+(?:" + opening + rb")")
+        self._array = re.compile(rb'"%b"\s*+:\s*+\[' % key.encode())
         self._decode = msgspec.json.Decoder(list[record_type], strict=False).decode
         self._data, self._at, self._drained = b"", 0, False
-        self._closed = False
+        self._closed = self._goes_on = False
         self.outside = ""
-        self.count = self.repaired = self.dropped = 0
+        self.count = self.repaired = self.dropped = self.dropped_bytes = 0
 
     def __iter__(self) -> Iterator[tuple[list[Any], bytes]]:
         """Batches of records, each with the valid JSON text that it was decoded from."""
         self._skip_header()
+        self._learn_opening()
         window = full = max(self._stream.block_bytes, _SMALLEST_WINDOW)
         while self._next_record():
             self._fill(window)
@@ -58,17 +62,30 @@ class Records:
                 window = max((end - self._at) // 2, 1)
                 continue
             else:
-                batch, text = self._one_record()
+                batch, text = self._one_record_or_garbage()
                 window = min(2 * window + _SMALLEST_WINDOW, full)
             if batch and text:
                 self.count += len(batch)
                 yield batch, text
         self._fill(limits.RECORD_BYTES.value)
-        self.outside += self._data[self._at :].decode(errors="replace")
+        trailer = self._data[self._at :]
+        lookalikes = islice(self._start.finditer(trailer), _MOST_OBJECTS_IN_TRAILER, None)
+        self._goes_on = bool(self._array.search(trailer) or next(lookalikes, None))
+        self.outside += "]" if self._goes_on else trailer.decode(errors="replace")
 
     def report(self, info: Info, noun: str) -> None:
         """Note what iteration found wrong."""
         self._stream.report_damage(info, cut=not self._closed, kept=f"the {self.count:,} {noun}")
+        if self._goes_on:
+            info.truncated = True
+            info.report(
+                "corrupt",
+                f"More {noun} follow the end of their list, as when a file is written twice or "
+                f"two are joined. Only the first {self.count:,} were read. Record it again.",
+            )
+        if ZEROS.decode() in self.outside:
+            message = "Part of the header is zero bytes, so the rank or the clock may be lost."
+            info.report("corrupt", message)
         trailer_cut = self._closed and not self.outside.rstrip().endswith(("}", "]"))
         if trailer_cut and not self._stream.damage:
             info.report(
@@ -109,7 +126,7 @@ class Records:
         return 2 * size
 
     def _skip_header(self) -> None:
-        opening = re.compile(rb'\A\s*+\[|"%b"\s*+:\s*+\[' % self._key.encode())
+        opening = re.compile(rb"\A\s*+\[|" + self._array.pattern)
         size: int | None = _SMALLEST_WINDOW
         while size:
             self._fill(size)
@@ -121,6 +138,14 @@ class Records:
         raise TracekitError(
             f'it has no "{self._key}" list; it may be cut short. Record or copy it again.'
         )
+
+    def _learn_opening(self) -> None:
+        """A script may have put a key of its own first."""
+        if self._next_record() and not self._start.match(self._data, self._at):
+            self._fill(_SMALLEST_WINDOW)
+            if first := _FIRST_KEY.match(self._data, self._at):
+                either = self._opening + b"|" + re.escape(first[1])
+                self._start = re.compile(rb"\{\s*+(?:" + either + rb")")
 
     def _next_record(self) -> bool:
         """Move to the next record, if the array goes on."""
@@ -160,6 +185,16 @@ class Records:
         except _UNDECODABLE:
             return None
 
+    def _one_record_or_garbage(self) -> tuple[list[Any] | None, bytes | None]:
+        """What corrupt gzip inflates to may break a limit. Then the file ends here."""
+        try:
+            return self._one_record()
+        except TracekitError:
+            if not self.count or not self._stream.turns_corrupt(self._blocks):
+                raise
+        self._data, self._at, self._drained = b"", 0, True
+        return None, None
+
     def _one_record(self) -> tuple[list[Any] | None, bytes | None]:
         """Take one record, valid or not, and move past it."""
         size: int | None = 2048
@@ -176,7 +211,7 @@ class Records:
             size = self._widen(size)
         closes = [m.start() + 1 for m in islice(_ARRAY_END.finditer(ahead), _ENDS_TO_TRY)]
         for end in sorted(starts + closes):
-            text = _as_list(json_repair.repair(ahead[:end].rstrip(b", \t\r\n")))
+            text = _as_list(self._repair(ahead[:end].rstrip(b", \t\r\n")))
             if (batch := self._try(text)) is not None:
                 self.repaired += 1
                 self._at += end
@@ -184,18 +219,24 @@ class Records:
             if end in starts and ahead[:end].rstrip().endswith(b","):
                 break  # A name may hold a brace, but joining two records would hide a loss.
         ends = starts or closes
-        if not ends and (text := _as_list(json_repair.repair(ahead.rstrip(b", \t\r\n")))):
+        if not ends and (text := _as_list(self._repair(ahead.rstrip(b", \t\r\n")))):
             self._at += len(ahead)
             self.repaired += 1
             return self._try(text), text
         # With no end in sight this is the record that the file was cut in.
         self.dropped += bool(ends) and bool(ahead[: ends[0]].strip(b"{}[], \t\r\n"))
+        self.dropped_bytes += ends[0] if ends else 0
         self._at += ends[0] if ends else len(ahead)
         return None, None
 
+    def _repair(self, record: bytes) -> bytes | None:
+        """A record that the document begins again in has lost its end."""
+        return None if self._array.search(record) else json_repair.repair(record)
+
     def _later_starts(self, ahead: bytes) -> Iterator[int]:
         """Where other records seem to start. A key's value is none, nor an object in quotes."""
-        for found in self._start.finditer(ahead, 1):
+        name = json_repair.UP_TO_NAMES_END.match(ahead)
+        for found in self._start.finditer(ahead, name.end() if name else 1):
             at = found.start()
             if not ahead[max(at - 4, 0) : at].rstrip(b" ").endswith(b":"):
                 length = _valid_length(ahead[at : at + _SMALLEST_WINDOW])
@@ -208,7 +249,7 @@ class Records:
         text = _as_list(record)
         batch = self._try(text)
         if batch is None:
-            text = _as_list(json_repair.repair(record))
+            text = _as_list(self._repair(record))
             batch = self._try(text)
             self.repaired += batch is not None
             self.dropped += batch is None

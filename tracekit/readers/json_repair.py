@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracekit import limits
+from tracekit.readers.base import ZEROS
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _STRINGS = re.compile(_STRING.encode(), re.DOTALL)
@@ -15,6 +16,11 @@ _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(\\)')
 # Source text in a name may look like JSON, so the name ends only at the key that follows it.
 _NAME = re.compile(r'"name"\s*:\s*"')
 _AFTER_NAME = re.compile(r'"\s*,\s*"pid"\s*:')
+# In the profiler's own order of keys, no other event begins before that key unless "ph" does.
+UP_TO_NAMES_END = re.compile(
+    rb'\{\s*"ph": ?"\w",\s*"cat": ?"\w*",\s*"name": ?"(?:(?!"ph"\s*:).)*?"\s*,\s*"pid"\s*:',
+    re.DOTALL,
+)
 _BARE_VALUE = re.compile(r"[^,\]}\"\s]++")
 _LITERAL = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null")
 _END_OF_KEY = re.compile(r'"(?=\s*+:)')
@@ -34,6 +40,8 @@ def check_nesting(data: bytes) -> None:
 
 def repair(record: bytes) -> bytes | None:
     """The record as valid JSON, or None when it is beyond repair."""
+    if ZEROS in record:  # What lies on their two sides is of two records.
+        return None
     text = record.decode(errors="replace")
     for attempt in (_quote_name(text), text):
         mended = _retokenise(attempt) if attempt else None
@@ -61,7 +69,8 @@ def _quote_name(text: str) -> str | None:
     if not opening or not closing:
         return None
     name = text[opening.end() : closing.start()]
-    if re.search(r'"\s*,\s*"(?:ph|cat|ts)"\s*:', name):  # Other keys stand between the two.
+    other_keys = re.search(r'"\s*,\s*"(?:ph|cat|ts)"\s*:', name)
+    if other_keys and not UP_TO_NAMES_END.match(text.encode()):
         return None
     return text[: opening.end() - 1] + _quote(name) + text[closing.start() + 1 :]
 

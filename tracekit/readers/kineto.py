@@ -9,6 +9,7 @@ from tracekit.hardware import Device
 from tracekit.readers.base import Capture, Group, Info, Options, number, version
 from tracekit.readers.json_records import Records
 from tracekit.readers.json_repair import member
+from tracekit.readers.kineto_damage import Damage
 from tracekit.readers.kineto_events import Event, EventColumns
 from tracekit.readers.kineto_tables import build_tables
 from tracekit.readers.stream import Stream
@@ -27,20 +28,22 @@ def read(path: Path, options: Options) -> list[Capture]:
     return [read_stream(Stream(path), options)]
 
 
-def read_events(stream: Stream, options: Options) -> tuple[Records, EventColumns]:
+def read_events(stream: Stream, options: Options) -> tuple[Records, EventColumns, Damage]:
     records = Records(stream, "traceEvents", _EVENT_OPENING, Event)
-    columns = EventColumns(python_frames=options.python_frames)
+    columns, damage = EventColumns(python_frames=options.python_frames), Damage()
     for events, text in records:
         columns.add(events, text)
+        damage.follow(records, events)
         events.clear()  # Freed while still in the processor's cache, for the next batch to reuse.
-    return records, columns
+    return records, columns, damage
 
 
 def read_stream(stream: Stream, options: Options) -> Capture:
-    records, columns = read_events(stream, options)
+    records, columns, damage = read_events(stream, options)
     info = _info(records.outside)
     records.report(info, "events")
     base_ns = number(member(records.outside, "baseTimeNanoseconds")) or 0
+    info.damaged = damage.times(records, stream.damage, info.truncated, base_ns)
     tables = build_tables(columns, base_ns, info)
     if not len(tables["gpu"]) + len(tables["host"]):
         cause = "is cut short before its first" if info.truncated else "holds no PyTorch or GPU"

@@ -16,8 +16,9 @@ import numpy as np
 from msgspec import Raw, Struct, field
 
 UNKNOWN = -(1 << 63)
-_LATEST_US = 4e15  # The year 2096: a start and a duration still add up within 64 bits.
+LATEST_US = 4e15  # The year 2096: a start and a duration still add up within 64 bits.
 _EXACT_US = 2.0**43  # Below this a double still tells nanoseconds apart.
+_MOST_OPEN = 32  # An end is looked for among this many of the latest begins.
 _NOTHING = Raw(b"")
 _Id = int | float | str | None
 
@@ -135,13 +136,19 @@ class EventColumns:
     def never_ended(self) -> int:
         return sum(map(len, self._begun.values()))
 
+    def peek(self, role: str, name: str) -> np.ndarray:
+        """One whole column of integers."""
+        narrow = name in ("key", "inputs", "call")
+        data = self._columns.get((role, name), b"")
+        return np.frombuffer(data, dtype=np.int32 if narrow else np.int64)
+
     def pop(self, role: str, name: str) -> np.ndarray:
         """One whole column, which is then forgotten to save memory. Times are in nanoseconds."""
-        data = self._columns.pop((role, name), b"")
+        values = self.peek(role, name)
+        self._columns.pop((role, name), None)
         if name not in ("start", "dur"):
-            narrow = name in ("key", "inputs", "call")
-            return np.frombuffer(data, dtype=np.int32 if narrow else np.int64)
-        nanos = _nanoseconds(np.frombuffer(data))
+            return values
+        nanos = _nanoseconds(values.view(np.float64))
         for at, exact in self._exact.pop(role, []) if name == "start" else []:
             nanos[at : at + len(exact)] = exact
         return nanos
@@ -242,14 +249,32 @@ class EventColumns:
             if event["ph"] == "B":
                 stack.append(event)
             elif stack:
-                begin = stack.pop()
-                first, last = begin.get("ts"), event.get("ts")
-                dur = None if first is None or last is None else Decimal(last) - Decimal(first)
+                begin = stack.pop(_opened_by(stack, event))
+                dur = _between(begin.get("ts"), event.get("ts"))
                 args = (begin.get("args") or {}) | (event.get("args") or {})
                 whole.append(begin | {"ph": "X", "dur": dur, "args": args})
         if whole:
             joined = _encode_exactly(whole[::-1])  # Of two equal events the outer comes first.
             self.add(_decode_events(joined), joined)
+
+
+def _opened_by(stack: list[dict[str, Any]], end: dict[str, Any]) -> int:
+    """Host ranges nest. A stream's kernels end in the order they began, though they may overlap."""
+    recent = range(max(len(stack) - _MOST_OPEN, 0), len(stack))
+    named = [i for i in recent if stack[i].get("name") == end.get("name")]
+    *earlier, found = named or recent
+    while earlier and all(
+        str(stack[i].get("cat")).lower() in GPU_KINDS for i in (earlier[-1], found)
+    ):
+        found = earlier.pop()
+    return found
+
+
+def _between(first: Any, last: Any) -> Decimal | None:
+    try:
+        return span if (span := Decimal(last) - Decimal(first)).is_finite() else None
+    except (ArithmeticError, TypeError):
+        return None
 
 
 def _codes(values: list[int]) -> bytes:
@@ -272,7 +297,7 @@ def _floats(values: list[Any]) -> bytes:
 
 def _nanoseconds(micros: np.ndarray) -> np.ndarray:
     """Whole and fractional microseconds apart, since their product with 1000 is not exact."""
-    sound = np.abs(micros) < _LATEST_US
+    sound = np.abs(micros) < LATEST_US
     if not sound.all():
         return np.where(sound, _nanoseconds(np.where(sound, micros, 0.0)), UNKNOWN)
     whole = np.floor(micros)

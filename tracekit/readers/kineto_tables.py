@@ -159,6 +159,34 @@ class _Rows:
         )
         self._order = timed[intervals.outermost_first(start[timed], (start + dur)[timed])]
         self.start, self.dur = start[self._order], dur[self._order]
+        if len(again := self._repeats()):
+            info.report(
+                "repeated_events",
+                f"Some {noun} events are written twice, with one id and time. Each counts once.",
+                len(again),
+            )
+            self._order, self.start, self.dur = (
+                np.delete(values, again) for values in (self._order, self.start, self.dur)
+            )
+
+    def _repeats(self) -> np.ndarray:
+        """The rows that have the name, thread, time and id of an earlier one."""
+        same = np.flatnonzero((np.diff(self.start) == 0) & (np.diff(self.dur) == 0))
+        tied = np.union1d(same, same + 1)
+        ids = {name: self._at(name, self._order[tied]) for name in ("external_id", "correlation")}
+        facts = {"start": self.start[tied], "dur": self.dur[tied], **ids}
+        repeated = pd.DataFrame(facts | {"key": self._at("key", self._order[tied])}).duplicated()
+        return tied[repeated.to_numpy() & (np.maximum(*ids.values()) > 0)]
+
+    def _at(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """A few rows of a column, which stays where it is."""
+        found, first = np.full(len(rows), UNKNOWN), 0
+        for role, size in zip(self._roles, self._sizes, strict=True):
+            if len(values := self._columns.peek(role, name)):
+                own = (rows >= first) & (rows < first + size)
+                found[own] = values[rows[own] - first]
+            first += size
+        return found
 
     def column(self, name: str) -> np.ndarray:
         """A column, with "unknown" for the roles that lack it."""

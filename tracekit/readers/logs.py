@@ -10,7 +10,7 @@ from pathlib import Path
 from tracekit import limits
 from tracekit.errors import TracekitError
 from tracekit.readers import config
-from tracekit.readers.base import SIMULATED, TABLES, Capture, Info, Options
+from tracekit.readers.base import SIMULATED, TABLES, ZEROS, Capture, Info, Options
 from tracekit.readers.stream import Stream
 
 _LOG_NAME = re.compile(
@@ -84,6 +84,8 @@ def read(path: Path, options: Options) -> list[Capture]:
     info = log.info
     stream.report_damage(info, cut=log.cut, kept=f"the {len(log.steps):,} steps")
     info.report("dropped_records", "Some step lines are garbled and are left out.", log.garbled)
+    message = "Stretches of the log are zero bytes, as after a crash. Any steps there are lost."
+    info.report("corrupt", message, log.holes)
     info.report(
         "restarted", "The job went back to an earlier step; the later lines win.", log.restarts
     )
@@ -121,13 +123,15 @@ class _Log:
         # As they were at the last step: a later start may have died before its first.
         self.in_force: tuple[dict[str, str], list[str]] | None = None
         self._started = False
-        self.garbled = self.restarts = 0
+        self.garbled = self.restarts = self.holes = 0
         self.cut = False
         self._yaml_prefix: str | None = None
         self._printer: str | None = None
         self._rate: float | None = None
 
     def take(self, line: str) -> None:
+        if ZEROS.decode() in line:  # What came before them is cut. What follows may be whole.
+            self.holes, line = self.holes + 1, line.rpartition("\0")[2]
         line = line.replace("\N{NO-BREAK SPACE}", " ")
         if self._yaml_prefix is not None:
             self._take_yaml(line.rstrip(), self._yaml_prefix)

@@ -72,7 +72,7 @@ def read_report(path: Path, options: Options) -> list[Capture]:
 
 
 def read(path: Path, options: Options) -> list[Capture]:
-    with sqlite.opened(path) as database:
+    with sqlite.opened(path, check=True) as database:
         described, origin = _describe(path, database), _origin(database)
         gpu = nsys_events.gpu_events(database)
         host = nsys_events.host_events(database)

@@ -17,12 +17,12 @@ _MOST_VARIABLES = 900
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["Database"]:
+def opened(path: Path, *, check: bool = False) -> Iterator["Database"]:
     """`immutable` takes no lock and makes no journal, so a read-only file system will do."""
     try:
         uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
         with closing(sqlite3.connect(uri, uri=True)) as connection:
-            yield Database(connection)
+            yield Database(connection, check)
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise TracekitError(
             f"SQLite cannot read it ({error}); it is probably cut short or corrupt. Copy or "
@@ -33,8 +33,10 @@ def opened(path: Path) -> Iterator["Database"]:
 class Database:
     """An absent table has no rows, and an absent column is NULL."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, check: bool) -> None:
         self._connection = connection
+        self._checked: set[str] | None = set() if check else None
+        connection.execute("PRAGMA ignore_check_constraints = ON")  # They are the file's own code.
         connection.text_factory = lambda data: data.decode(errors="replace")
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(limits.RECORD_BYTES.value, 1 << 30))
         connection.execute("PRAGMA trusted_schema = OFF")
@@ -50,6 +52,11 @@ class Database:
             return set()
         if not self._pages[table]:  # A view or a virtual table runs a query of the file's own.
             raise TracekitError(f"{table} is a view, not a table, so nsys did not write this file.")
+        # SQLite reads a damaged tree without noticing, and then loses or repeats rows.
+        if self._checked is not None and table not in self._checked:
+            if self._connection.execute(f"PRAGMA quick_check({table})").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError(f"{table} fails its check")
+            self._checked.add(table)
         described = self._connection.execute(f"PRAGMA table_xinfo({table})")
         return {name for _, name, *_, generated in described if not generated}
 
@@ -100,9 +107,6 @@ class Database:
             size += count
             for name, text in zip(read, texts, strict=True):
                 data[name] += np.fromstring(text or "", dtype=np.int64, sep=",").tobytes()
-        # A damaged tree hides rows from a search by rowid, and SQLite does not notice.
-        if read and (size,) != self._connection.execute(f"SELECT count(*) FROM {table}").fetchone():
-            raise sqlite3.DatabaseError("rows out of order")
         return {
             name: np.frombuffer(data[name], dtype=np.int64)
             if name in data

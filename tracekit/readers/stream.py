@@ -1,8 +1,10 @@
 """A file as blocks of bytes, whether or not it is gzipped, and however it ends."""
 
 import codecs
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +16,7 @@ from tracekit.readers.base import Info
 BLOCK_BYTES = 256 << 10
 GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 31
+_LOOK_AHEAD_BLOCKS = 8192
 _PACKED_BYTES = 32 << 10
 _INFLATE_ERROR: Any = isal_zlib.error  # Its stub does not say that it is a class.
 
@@ -50,6 +53,11 @@ class Stream:
             if len(head) >= size:
                 break
         return bytes(head[:size])
+
+    def turns_corrupt(self, rest: Iterator[bytes]) -> bool:
+        """Read on, for a while, to see whether the compressed data has a fault."""
+        deque(islice(rest, _LOOK_AHEAD_BLOCKS), maxlen=0)
+        return self.damage == "corrupt"
 
     def report_damage(self, info: Info, *, cut: bool, kept: str) -> None:
         """Note how the file ended. `cut` says that its content stopped early."""

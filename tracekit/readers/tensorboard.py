@@ -9,10 +9,11 @@ import re
 import struct
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,24 +47,62 @@ def read(path: Path, options: Options) -> list[Capture]:
         "Some records fail their checksum and are left out. The rest were kept.",
         frames.damaged,
     )
-    if not info.problems and "tfevents" in path.name and frames.size == path.stat().st_size:
-        scalars = _parse(path, first, info)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            sound = Path(folder) / "events.out.tfevents"
-            with sound.open("wb") as file:
-                file.writelines(_Frames(Stream(path, text=False)))
-            scalars = _parse(sound, first, info)
+    as_it_is = not info.problems and "tfevents" in path.name and frames.size == path.stat().st_size
+    try:
+        scalars = (
+            _parse(path, info) if as_it_is else _parse_copy(_Frames(Stream(path, text=False)), info)
+        )
+    except TracekitError:  # tbparse gives up on a whole file for one tensor that it cannot take.
+        plain = list(filter(_is_plain, _Frames(Stream(path, text=False))))
+        scalars = _parse_copy(plain, info)
+        message = "Some records hold something other than one number or text, and are left out."
+        info.report("skipped_events", message, frames.count - len(plain))
+    for event in filter(None, map(_event, first)):
+        if event.session_log.status == event.session_log.START:
+            info.replaces_from = event.step
     if len(scalars):
         times = np.nan_to_num(scalars["wall_time"].to_numpy()).clip(0, 4e9)
         info.start_ns, info.end_ns = int(times.min() * 1e9), int(times.max() * 1e9)
     return [Capture(info, {"scalars": scalars})]
 
 
-def _parse(path: Path, first: list[bytes], info: Info) -> pd.DataFrame:
+def _event(record: bytes) -> Any:
     from google.protobuf.message import DecodeError
-    from tbparse import SummaryReader
     from tensorboard.compat.proto.event_pb2 import Event
+
+    try:
+        return Event.FromString(record[_HEADER.size : -_FOOTER.size])
+    except DecodeError:
+        return None
+
+
+def _is_plain(record: bytes) -> bool:
+    from tbparse.tensorflow_stub import make_ndarray
+
+    def plain(value: Any) -> bool:
+        try:
+            if value.HasField("simple_value"):
+                return True
+            single = all(dimension.size == 1 for dimension in value.tensor.tensor_shape.dim)
+            is_text = value.metadata.plugin_data.plugin_name == "text"
+            return single and isinstance(make_ndarray(value.tensor).item(), bytes) == is_text
+        except Exception:
+            return False
+
+    event = _event(record)
+    return event is not None and all(map(plain, event.summary.value))
+
+
+def _parse_copy(records: Iterable[bytes], info: Info) -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / "events.out.tfevents"
+        with copy.open("wb") as file:
+            file.writelines(records)
+        return _parse(copy, info)
+
+
+def _parse(path: Path, info: Info) -> pd.DataFrame:
+    from tbparse import SummaryReader
 
     try:
         with _at_speed(), warnings.catch_warnings(action="ignore"):  # tbparse's use of pandas.
@@ -75,10 +114,7 @@ def _parse(path: Path, first: list[bytes], info: Info) -> pd.DataFrame:
             numbers = np.array([v.size == 1 and v.dtype.kind in "fiub" for v in values])
             tensors = tensors[numbers].assign(value=[v.item() for v in compress(values, numbers)])
         config.absorb({row.tag: row.value for row in texts.itertuples()}, info)
-        for event in (Event.FromString(record[_HEADER.size : -_FOOTER.size]) for record in first):
-            if event.session_log.status == event.session_log.START:
-                info.replaces_from = event.step
-    except (DecodeError, ValueError, TypeError, LookupError, AssertionError, MemoryError) as error:
+    except Exception as error:
         raise TracekitError(f"tbparse cannot read its records ({type(error).__name__}).") from None
     found = [TABLES["scalars"].build(frame) for frame in (plain, tensors) if len(frame)]
     return schema.concat(found or [TABLES["scalars"].empty()])

@@ -30,13 +30,15 @@ def straggler(case: Case) -> Iterator[Finding]:
     windows = case.scope.windows
     for rank, cost in case.blame.straggler_ms.items():
         why = cause(case.run, rank, case.scope)
+        partial = case.calls["partial"][case.calls["last"] == rank].any()
+        unseen = " A rank with no trace may be later still." * bool(partial)
         others = windows["weight"][windows["rank"] != rank].sum() or 1
         yield Finding(
             "straggler",
             f"Rank {rank} makes the others wait ({why.replace('_', ' ')})",
             cost * case.comm_scale,
             f"Each other rank waits {ms(cost / others)} on average for rank {rank} "
-            "with no compute running, directly or through a rank that it held up.",
+            f"with no compute running, directly or through a rank that it held up.{unseen}",
             advice[why],
         )
 
