@@ -70,9 +70,9 @@ class Suite:
 
     def frames(self) -> Iterator[Row]:
         trace = self._tiled("frames", 35, "b200-vllm")
-        yield "500 MB, mostly Python frames", measure(UNCACHED, trace), ""
+        yield "500 MB, mostly Python frames", measure(UNCACHED, trace, repeats=3), ""
         job = TRACEKIT_JOB.format(options="cache=False, python_frames=False")
-        yield "The same, python_frames=False", measure(job, trace), ""
+        yield "The same, python_frames=False", measure(job, trace, repeats=3), ""
 
     def cores(self) -> Iterator[Row]:
         folder = self._ranks("8-ranks", [self._tiled("500mb")], 8)
@@ -109,10 +109,7 @@ class Suite:
 
     def scalars(self) -> Iterator[Row]:
         events = inputs.made(self._work / "1m.tfevents", partial(inputs.event_file, scalars=10**6))
-        alone = measure(
-            TBPARSE,
-            events,
-        )
+        alone = measure(TBPARSE, events)
         yield "A million scalars, tbparse", alone, ""
         self._empty_cache()
         for name in ("first", "second"):
