@@ -57,7 +57,7 @@ def step_time(run: Run) -> list[str]:
     sentences = []
     for row in stats[stats["metric"] == "step_ms"].to_dict("records"):
         if not row["count"]:
-            hint = " --exclude-start-steps 1 would count more." * ("warm-up" in row["note"])
+            hint = " --exclude-start-steps sets the warm-up." * ("warm-up" in row["note"])
             sentences.append(f"No step time: {row['note']}.{hint}")
             continue
         kind = "" if pd.isna(row["phase"]) else f"{row['phase']} "
