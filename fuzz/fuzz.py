@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["tracekit.readers"]):
 
 NAMES = {
     "kineto": "trace.json",
-    "kineto-events": "trace.json",  # Without building tables, so about fifty times as fast.
+    "kineto-events": "trace.json",  # Without building tables, so it tries more inputs.
     "nsys": "trace.sqlite",
     "chakra-json": "et.json",
     "chakra-proto": "model.0.et",

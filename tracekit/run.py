@@ -138,7 +138,7 @@ class Run:
             self._gpu,
         )
 
-    def _truncated_ranks(self) -> list[int]:
+    def _damaged_ranks(self) -> list[int]:
         ranks = self._traces.parts.items()
         return [r for r, own in ranks if any(p.info.damaged for p in own)]
 

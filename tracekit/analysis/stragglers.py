@@ -37,7 +37,7 @@ def stragglers(run: Run, *, ranks: Numbers = None, steps: Numbers = None) -> pd.
     table[["matched_calls", "unmatched_calls"]] = table[
         ["matched_calls", "unmatched_calls"]
     ].fillna(0)
-    cut = table.index.isin(run._truncated_ranks())
+    cut = table.index.isin(run._damaged_ranks())
     table["caused_wait_ms"] = (
         table["caused_wait_ms"].fillna(0).where(table["wait_ms"].notna() & ~cut)
     )

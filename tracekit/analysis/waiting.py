@@ -44,7 +44,7 @@ def blame(run: Run, scope: Scope) -> Blame:
     cost = calls["chosen"] / schema.NS_PER_MS
     # What each rank waited for each other one in each step, and was itself delayed by its links.
     waits = calls.assign(ms=calls["exposed_wait_ns"] / schema.NS_PER_MS).dropna(subset="last")
-    if run._truncated_ranks():  # The rank that was last may be the one whose call is lost.
+    if run._damaged_ranks():  # The rank that was last may be the one whose call is lost.
         waits["last"] = waits["last"].mask(waits["partial"], _NOBODY)
     waits = waits.groupby(["step", "rank", "last"], as_index=False).agg(
         ms=("ms", "sum"), weight=("weight", "first"), chosen=("chosen", "first")
@@ -59,7 +59,7 @@ def blame(run: Run, scope: Scope) -> Blame:
     caused = (waits["ms"] * waits["weight"]).groupby(waits["last"]).sum()
     typical = (caused.sum() - caused) / max(everyone.windows["rank"].nunique() - 1, 1)
     suspects = caused[caused >= _STRAGGLER_RATIO * typical].sort_values(ascending=False)
-    suspects = suspects.drop([_NOBODY, *run._truncated_ranks()], errors="ignore")
+    suspects = suspects.drop([_NOBODY, *run._damaged_ranks()], errors="ignore")
     accused = {}
     for rank in suspects.index[suspects > 0]:
         direct = waits["last"] == rank

@@ -31,7 +31,7 @@ _IDLE = {
 
 def heatmap(table: pd.DataFrame, metric: str = "exposed_comm_ms") -> go.Figure:
     """A column of `tk.gpu_time(run, by="step")`, by rank and step."""
-    style.require(table, "gpu_time", "rank", "step", call='gpu_time(run, by="step")')
+    style.require(table, 'gpu_time(run, by="step")', "rank", "step")
     if metric not in table:
         raise TracekitError(f"The table has no column {metric!r}. Use: {', '.join(BUCKET_NAMES)}.")
     name = BUCKET_NAMES.get(metric, metric)
@@ -60,7 +60,7 @@ def heatmap(table: pd.DataFrame, metric: str = "exposed_comm_ms") -> go.Figure:
 
 def collectives(table: pd.DataFrame) -> go.Figure:
     """Bus bandwidth against message size: the median of each kind, role and size."""
-    style.require(table, "collectives", "collective", "role", "bytes", "busbw_gb_per_s")
+    style.require(table, "collectives(run)", "collective", "role", "bytes", "busbw_gb_per_s")
     title, sized = "Bus bandwidth by message size", table[table["busbw_gb_per_s"] > 0]
     if sized.empty:
         return style.blank(table, title, "No collective has a size." if len(table) else _NO_CALLS)
@@ -103,7 +103,7 @@ def collectives(table: pd.DataFrame) -> go.Figure:
 
 def waiting(table: pd.DataFrame) -> go.Figure:
     """Transfer and waiting by rank, from `tk.collectives`. A straggler has the shortest bar."""
-    style.require(table, "collectives", "rank", "wait_ms", "transfer_ms")
+    style.require(table, "collectives(run)", "rank", "wait_ms", "transfer_ms")
     title, matched = "Transfer and waiting by rank", table.dropna(subset="wait_ms")
     if matched.empty:
         return style.blank(
@@ -118,7 +118,7 @@ def waiting(table: pd.DataFrame) -> go.Figure:
 
 def stragglers(table: pd.DataFrame, *, top: int = 16) -> go.Figure:
     """The ranks that others waited for most."""
-    style.require(table, "stragglers", "rank", "caused_wait_ms", "cause")
+    style.require(table, "stragglers(run)", "rank", "caused_wait_ms", "cause")
     title, shown = "Waiting caused by each rank", table.dropna(subset="caused_wait_ms").head(top)
     if shown.empty:
         return style.blank(table, title, "No call was found on two ranks.")
@@ -134,7 +134,7 @@ def stragglers(table: pd.DataFrame, *, top: int = 16) -> go.Figure:
 
 def idle_causes(table: pd.DataFrame) -> go.Figure:
     """Idle time by rank and cause."""
-    style.require(table, "idle_causes", "rank", "cause", "reason", "idle_ms")
+    style.require(table, "idle_causes(run)", "rank", "cause", "reason", "idle_ms")
     if table.empty:
         return style.blank(table, "Idle time by cause", "No idle time was recorded.")
     key = np.where(
@@ -149,7 +149,7 @@ def idle_causes(table: pd.DataFrame) -> go.Figure:
 
 def findings(table: pd.DataFrame) -> go.Figure:
     """The findings that have a cost."""
-    style.require(table, "findings", "title", "cost_pct", "per")
+    style.require(table, "findings(run)", "title", "cost_pct", "per")
     shown = table.dropna(subset="cost_pct")
     if shown.empty:
         return style.blank(table, "Findings", "Nothing that was measured costs 1% or more.")

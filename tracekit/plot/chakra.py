@@ -17,7 +17,7 @@ _VOLUME = {"bytes": ("volume, summed over ranks (MB)", "MB", 1e-6)}
 
 def chakra_breakdown(table: pd.DataFrame, *, top: int = 15) -> go.Figure:
     """The first `top` rows: by volume for communication, else by time where known, else count."""
-    style.require(table, "chakra_breakdown", "count", "total_ms", "bytes")
+    style.require(table, "chakra_breakdown(run)", "count", "total_ms", "bytes")
     keys = list(table.columns[: table.columns.get_loc("count")])
     title = f"Nodes by {' and '.join(keys)}"
     if table.empty:
@@ -34,7 +34,7 @@ def chakra_breakdown(table: pd.DataFrame, *, top: int = 15) -> go.Figure:
 
 def chakra_chain(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     """What the longest chain of all ranks is made of."""
-    style.require(table, "chakra_chain", "rank", "name", "dur_ms", "cumulative_ms")
+    style.require(table, "chakra_chain(run)", "rank", "name", "dur_ms", "cumulative_ms")
     if table.empty:
         why = "Nodes have no durations. Load the Kineto trace of the same process with them."
         return style.blank(table, "Longest dependency chain", why)

@@ -11,7 +11,7 @@ _WORTH_DRAWING = 0.001  # Of the modelled time. Tiny ops would stretch the axes 
 
 def compare(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     """A waterfall from one step time to the other, through the `top` largest differences."""
-    style.require(table, "compare", "part", "a_ms", "b_ms", "delta_ms", "per", call="compare(a, b)")
+    style.require(table, "compare(a, b)", "part", "a_ms", "b_ms", "delta_ms", "per")
     first, last = table["a_ms"].sum(), table["b_ms"].sum()
     shown = table.head(top).sort_values("delta_ms", ascending=False, kind="stable")
     names, deltas = style.labels(shown["part"], 60), shown["delta_ms"].tolist()
@@ -64,7 +64,7 @@ def compare(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
 
 def roofline(table: pd.DataFrame, *, top: int = 300) -> go.Figure:
     """Each op's rate against its FLOPs per byte, under the GPU's roofs. Area is GPU time."""
-    style.require(table, "roofline", "family", "gflop", "bytes", "tflops", "total_ms")
+    style.require(table, "roofline(run)", "family", "gflop", "bytes", "tflops", "total_ms")
     note, shown = table.attrs.get("note", ""), table[table["gflop"] > 0].head(top)
     shown = shown[shown["total_ms"] >= _WORTH_DRAWING * shown["total_ms"].sum()]
     if shown.empty:

@@ -12,7 +12,7 @@ _NO_WORK = "No GPU work was recorded."
 
 def gpu_time(table: pd.DataFrame) -> go.Figure:
     """Stacked bars of the four parts: by GPU, or by step as the mean over GPUs."""
-    style.require(table, "gpu_time", "rank", "device", *BUCKET_NAMES)
+    style.require(table, "gpu_time(run)", "rank", "device", *BUCKET_NAMES)
     if table.empty:
         return style.blank(table, "GPU time", "No profiled steps." if "step" in table else _NO_WORK)
     if "step" in table:
@@ -51,7 +51,7 @@ def _by_step(table: pd.DataFrame) -> go.Figure:
 
 def kernel_breakdown(table: pd.DataFrame, *, top: int = 20) -> go.Figure:
     """The first `top` rows as bars, coloured by category where the table has one."""
-    style.require(table, "kernel_breakdown", "count", "total_ms", "mean_ms", "pct")
+    style.require(table, "kernel_breakdown(run)", "count", "total_ms", "mean_ms", "pct")
     keys = table.attrs.get("by") or list(table.columns[: table.columns.get_loc("count")])
     title = f"GPU work by {' and '.join(keys)}"
     if table.empty:

@@ -11,7 +11,7 @@ _MOST_POINTS = 4000
 
 def memory_usage(table: pd.DataFrame) -> go.Figure:
     """Allocated (solid) and reserved (dotted) memory, for the GPUs with the highest peaks."""
-    style.require(table, "memory_usage", "rank", "device", "allocated_bytes", "reserved_bytes")
+    style.require(table, "memory_usage(run)", "rank", "device", "allocated_bytes", "reserved_bytes")
     if table.empty:
         why = "No memory was recorded. Add a snapshot, or profile with profile_memory=True."
         return style.blank(table, "GPU memory", why)
@@ -47,7 +47,7 @@ def memory_usage(table: pd.DataFrame) -> go.Figure:
 
 def memory_peak(table: pd.DataFrame, *, top: int = 12) -> go.Figure:
     """What was live at the peak of the GPU whose peak is highest."""
-    style.require(table, "memory_peak", "rank", "device", "line", "bytes")
+    style.require(table, "memory_peak(run)", "rank", "device", "line", "bytes")
     if table.empty:
         return style.blank(table, "Live at the peak", "This needs a memory snapshot.")
     rank, device = table.groupby(["rank", "device"])["bytes"].sum().idxmax()

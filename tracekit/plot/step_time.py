@@ -130,7 +130,7 @@ def _prepare(
     """The tables, a frame whose attrs describe them all, and how to show the metric."""
     tables: list[Any] = list(table) if isinstance(table, list | tuple) and table else [table]
     for one in tables:
-        style.require(one, name, *columns)
+        style.require(one, f"{name}(run)", *columns)
     if metric not in METRICS:
         raise TracekitError(f"There is no metric {metric!r}. Use: {', '.join(METRICS)}.")
     about = pd.DataFrame()

@@ -49,11 +49,9 @@ def labels(values: Iterable[Any], width: int = 120) -> list[str]:
     return [safe(value, width) for value in values]
 
 
-def require(table: Any, name: str, *columns: str, call: str = "") -> None:
+def require(table: Any, call: str, *columns: str) -> None:
     if not isinstance(table, pd.DataFrame) or not set(columns) <= set(table):
-        raise TracekitError(
-            f"This plot draws the DataFrame that tk.{call or f'{name}(run)'} returns."
-        )
+        raise TracekitError(f"This plot draws the DataFrame that tk.{call} returns.")
 
 
 def figure(
