@@ -104,3 +104,7 @@ def test_the_samples_give_the_simulators_true_figures(vendor, request):
         assert dict(zip(own["step"], own["dur_ns"], strict=True)) == true.step_ns
         totals = tk.kernel_breakdown(run, by="category", ranks=rank).set_index("category")
         assert (totals["total_ms"] * 1e6).round().to_dict() == true.category_ns
+
+
+def test_steps_may_be_any_iterable(gb200):
+    assert tk.gpu_time(gb200, steps=iter([46])).equals(tk.gpu_time(gb200, steps=46))

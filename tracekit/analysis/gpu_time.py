@@ -83,14 +83,14 @@ def gpu_time(
     With `by="step"` there is a row per step too, clipped to the step's window.
     """
     by = one_key(by, ("rank", "step"), "gpu_time")
-    times = select_windows(run, run._traces.table(bucket_times, ranks=ranks), by == "step", steps)
+    chosen = choose_steps(run, steps)
+    times = select_windows(run._traces.table(bucket_times, ranks=ranks), by == "step", chosen)
     if by == "step":
         times = with_step_facts(run, times)
     else:
         times = times.drop(columns="step").groupby(["rank", "device"], as_index=False).sum()
     overlap = overlap_pct(times["exposed_comm_ns"], times["comm_ns"])
     times.insert(times.columns.get_loc("comm_ns") + 1, "overlap_pct", overlap)
-    chosen = choose_steps(run, steps)
     over = f"step {spell(chosen)}" if chosen else "the whole trace"
     return run._label(schema.in_ms(times), over=over)
 
@@ -104,9 +104,11 @@ def with_step_facts(run: Run, table: pd.DataFrame) -> pd.DataFrame:
     return table.merge(run.steps[["rank", "step", "complete", "phase"]], on=["rank", "step"])
 
 
-def select_windows(run: Run, table: pd.DataFrame, by_step: bool, steps: Numbers) -> pd.DataFrame:
+def select_windows(
+    table: pd.DataFrame, by_step: bool, chosen: tuple[int, ...] | None
+) -> pd.DataFrame:
     """Of a table by window, the rows of some steps, or those of the whole trace (step NA)."""
-    if chosen := choose_steps(run, steps):
+    if chosen:
         table = table[table["step"].isin(chosen)]
     elif not by_step:
         return table[table["step"].isna()]

@@ -40,7 +40,8 @@ def idle_causes(
     host_work. `by="step"` adds the step; `by="op"` adds the op or annotation that the host was in.
     """
     by = one_key(by, tuple(_KEYS), "idle_causes")
-    table = select_windows(run, run._traces.table(idle_times, ranks=ranks), by == "step", steps)
+    chosen = choose_steps(run, steps)
+    table = select_windows(run._traces.table(idle_times, ranks=ranks), by == "step", chosen)
     keys = ["rank", "device", *_KEYS[by], "cause", "reason"]
     table = table.groupby(keys, observed=True, dropna=False)["idle_ns"].sum().reset_index()
     if by == "step":
